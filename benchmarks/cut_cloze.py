@@ -1,0 +1,65 @@
+"""Cut cloze items from plain text, so that tuning and testing never share a sentence.
+
+    python benchmarks/cut_cloze.py novel.txt wiki.train.raw --words 2 --count 300 > items.jsonl
+
+An item is the start of a sentence (3 to 24 words), a gap of lower-case words, and the 12 words
+that follow. Files take turns, so each gives the same number of items.
+"""
+
+import argparse
+import json
+import random
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+WORDS_BEFORE = range(3, 25)
+WORDS_AFTER = 12
+
+
+def paragraphs(path: Path) -> list[str]:
+    text = path.read_text(encoding="utf-8")
+    if " @-@ " in text:
+        return [_join_wikitext(line) for line in text.splitlines() if not line.startswith(" =")]
+    return [" ".join(block.split()) for block in re.split(r"\n\s*\n|<\|endoftext\|>", text)]
+
+
+def _join_wikitext(line: str) -> str:
+    """WikiText puts spaces around all punctuation; no model was trained on text like that."""
+    line = re.sub(r" @(.)@ ", r"\1", line)
+    line = re.sub(r'" (.*?) "', r'"\1"', line)
+    line = re.sub(r" ([,.;:!?%)\]]|'s\b|'t\b)", r"\1", line)
+    return re.sub(r"([(\[$]) ", r"\1", line).strip()
+
+
+def possible_items(path: Path, gap_words: int) -> Iterator[dict[str, str]]:
+    for paragraph in paragraphs(path):
+        words = paragraph.split()
+        sentence_start = 0
+        for at, word in enumerate(words):
+            end = at + gap_words
+            answer = " ".join(words[at:end])
+            fits = at - sentence_start in WORDS_BEFORE and end + WORDS_AFTER <= len(words)
+            if fits and re.fullmatch("[a-z ]+", answer):
+                around = [*words[sentence_start:at], f"___{{{gap_words}}}", *words[end : end + WORDS_AFTER]]
+                yield {"source": path.stem, "text": " ".join(around), "answer": answer}
+            if re.search(r'[a-z]{3}[.!?]"?$', word):
+                sentence_start = at + 1
+
+
+def cut(paths: list[Path], gap_words: int, count: int, seed: int) -> list[dict[str, str]]:
+    chance = random.Random(seed)
+    each = -(-count // len(paths))
+    drawn = [chance.sample(list(possible_items(path, gap_words)), each) for path in paths]
+    return [item for turn in zip(*drawn, strict=True) for item in turn][:count]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--words", type=int, default=1)
+    parser.add_argument("--count", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for item in cut(arguments.files, arguments.words, arguments.count, arguments.seed):
+        print(json.dumps(item))

@@ -1,0 +1,1 @@
+"""Filling and scoring: searches over one memoised tree of next-token probabilities."""

@@ -1,0 +1,103 @@
+"""Filling a whole text: search each run of gaps, combine the runs, and score the results exactly."""
+
+import hashlib
+import heapq
+import math
+import secrets
+from dataclasses import replace
+
+from bothways.decode.chooser import Chooser, log_total
+from bothways.decode.decoder import Decoder
+from bothways.decode.drafts import Search
+from bothways.decode.effort import Effort
+from bothways.decode.jobs import Job
+from bothways.decode.markup import Template
+from bothways.decode.search import Finalist, search_gaps
+from bothways.decode.tree import TokenTree
+from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, split_runs
+from bothways.errors import BothwaysError
+from bothways.results import Fill, FillResult
+from bothways.settings import FillSettings
+
+FEWEST_PARTICLES = 16  # a sampler with fewer finalists would lean toward the left context
+
+
+def fill(decoder: Decoder, text: str, template: Template, settings: FillSettings) -> Job[FillResult]:
+    chooser = Chooser(_seed_for(text, settings.seed) if settings.sample else None)
+    effort = Effort(settings.effort, max(settings.n, FEWEST_PARTICLES) if settings.sample else settings.n)
+    # With nothing after it, the likeliest line would be the shortest, so make it end like a line.
+    open_line = template.gaps[-1].is_line and not template.literals[-1]
+    searched = replace(template, literals=(*template.literals[:-1], "\n")) if open_line else template
+
+    fits = len(decoder.vocabulary.encode("".join(template.literals)).tokens) < decoder.window
+    context = LeftContext(decoder, decoder.window if fits else LOCAL_CONTEXT)
+    runs = split_runs(decoder, searched, effort)
+    decoder.meter.total += len(template.gaps)
+    best = [Finalist((), 0.0, 0.0)] * (settings.n if settings.sample else 1)
+    for run in runs:
+        left = context.ending_with(template.render(best[0].fills)[0], run.tokens)
+        search = Search(decoder, context.tree, left, effort, chooser)
+        finalists = yield from search_gaps(search, run.gaps, run.literals)
+        if not finalists:
+            raise BothwaysError(
+                f"Found nothing that fits gap {len(best[0].fills) + 1}; "
+                "loosen its length, or raise --max-tokens or --effort."
+            )
+        best = _combine(best, finalists, settings.n, chooser)
+        decoder.meter.done += len(run.gaps)
+
+    texts = {finalist.fills: template.render(finalist.fills) for finalist in best}
+    exact = yield from _whole_logprobs(decoder, context.tree, [text for text, _ in texts.values()] if fits else [])
+    if exact:
+        best = [replace(finalist, logprob=exact[texts[finalist.fills][0]]) for finalist in best]
+    if not settings.sample:
+        best = list({texts[finalist.fills][0]: finalist for finalist in reversed(best)}.values())[::-1]
+        best = _complete_lines(best) if open_line else _reranked(best)
+    fills = [
+        Fill(texts[f.fills][0], list(f.fills), f.logprob, math.exp(f.log_share), texts[f.fills][1]) for f in best
+    ]
+    return FillResult(text, fills, windowed=not exact)
+
+
+def _seed_for(text: str, seed: int | None) -> int:
+    """A text gets the same samples alone as in a file, and its neighbours get other luck."""
+    if seed is None:
+        return secrets.randbits(63)
+    return int.from_bytes(hashlib.sha256(f"{seed}:{text}".encode()).digest()[:7])
+
+
+def _combine(earlier: list[Finalist], later: list[Finalist], n: int, chooser: Chooser) -> list[Finalist]:
+    """Runs are far apart, and are treated as independent."""
+    if chooser.samples:
+        drawn = chooser.draw([finalist.log_share for finalist in later], n)
+        pairs = [(first, later[index]) for first, index in zip(earlier, drawn, strict=True)]
+    else:
+        every = ((first, second) for rank, first in enumerate(earlier, 1) for second in later[: n // rank])
+        pairs = heapq.nlargest(n, every, key=lambda pair: pair[0].log_share + pair[1].log_share)
+    return [Finalist(a.fills + b.fills, a.logprob + b.logprob, a.log_share + b.log_share) for a, b in pairs]
+
+
+def _whole_logprobs(decoder: Decoder, tree: TokenTree, texts: list[str]) -> Job[dict[str, float]]:
+    """Empty unless every text fits the window. For a short text the search has done this already."""
+    spellings = {text: decoder.vocabulary.encode(text).tokens for text in texts}
+    if any(len(tokens) >= decoder.window for tokens in spellings.values()):
+        return {}
+    ends = {text: tree.root.extend(tokens) for text, tokens in spellings.items()}
+    tree.score(ends.values())
+    yield [tree]
+    return {text: end.logprob for text, end in ends.items()}
+
+
+def _reranked(best: list[Finalist]) -> list[Finalist]:
+    """Order by the final scores, and divide the finalists' joint share by those too."""
+    shift = log_total([f.log_share for f in best]) - log_total([f.logprob for f in best])
+    return [replace(f, log_share=min(0.0, f.logprob + shift)) for f in sorted(best, key=lambda f: -f.logprob)]
+
+
+def _complete_lines(best: list[Finalist]) -> list[Finalist]:
+    """Leave out a line that would overtake a better one merely by stopping short."""
+    kept = best[:1]
+    for finalist in best[1:]:
+        if finalist.logprob <= kept[-1].logprob:
+            kept.append(finalist)
+    return kept

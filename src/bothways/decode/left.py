@@ -1,0 +1,120 @@
+"""Surprisal given the left context, for any stretch of a text's tokens.
+
+Most tokenizers attach a space to the word after it, so a word's own tokens do not say that it is
+over: " cat" is also the start of " cats". A word's probability therefore includes the chance that
+a boundary comes next, and leaves out the boundary that the word before has paid for (Pimentel and
+Meister 2024; Oh and Schuler 2024).
+"""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job
+from bothways.decode.tree import Node, TokenTree
+from bothways.model.vocabulary import Vocabulary
+
+BITS = 1 / math.log(2)
+OVERLAP = 4  # a later window spends one part in this many on text that is already scored
+ROWS_AT_ONCE = 16  # few enough distributions to stay in the processor's cache
+
+
+class Boundary(IntEnum):
+    """How a word is seen to end. Each kind is a set of tokens that could come next."""
+
+    NONE = 0
+    SPACE = 1  # what minicons counts, at the end of a text too
+    WHITE_SPACE = 2
+    NOT_A_LETTER = 3
+
+
+@dataclass(frozen=True)
+class LeftScores:
+    """Entry i is about the prediction of token i. The last is about what follows the text."""
+
+    before: list[float]  # log probability of all the tokens before
+    boundary: list[float]  # log probability of the kind of boundary that is there
+    entropy: list[float]  # bits
+    rank: list[int]
+
+    def surprisal(self, first: int, end: int, word_ending: bool) -> float:
+        """Bits for tokens[first:end]."""
+        logprob = self.before[end] - self.before[first]
+        if word_ending:
+            logprob += self.boundary[end] - self.boundary[first]
+        return max(0.0, -logprob * BITS)
+
+
+def left_scores(decoder: Decoder, tree: TokenTree, tokens: list[int], last_boundary: Boundary) -> Job[LeftScores]:
+    kinds = [Boundary.NONE, *(_boundary_before(decoder.vocabulary.pieces[t]) for t in tokens[1:]), last_boundary]
+    targets = [*tokens, 0]
+    measured: dict[int, list[float]] = {}
+    index_of: dict[Node, int] = {}
+
+    def measure(nodes: list[Node], logprobs: Tensor) -> None:
+        indices = [index_of[node] for node in nodes]
+        rows = _measure(decoder.vocabulary, logprobs, [targets[i] for i in indices], [kinds[i] for i in indices])
+        measured.update(zip(indices, rows, strict=True))
+
+    windows = _windows(len(tokens), decoder.window)
+    decoder.meter.total += len(windows)
+    for start, first, end in windows:
+        tree = tree if start == 0 else decoder.new_tree()
+        nodes = tree.root.extend(tokens[start : end - 1]).path()[first - start :]
+        index_of = {node: index for index, node in enumerate(nodes, first)}
+        tree.read(nodes, measure)
+        yield [tree]
+        decoder.meter.done += 1
+
+    steps, boundaries, entropies, ranks = zip(*(measured[i] for i in range(len(targets))), strict=True)
+    return LeftScores([0.0, *accumulate(steps[:-1])], list(boundaries), list(entropies), [*map(int, ranks)])
+
+
+def _windows(count: int, window: int) -> list[tuple[int, int, int]]:
+    """(start, first, end): predictions first..end are made with the tokens from `start` in view."""
+    windows = [(0, 0, min(window, count + 1))]
+    while (first := windows[-1][2]) <= count:
+        start = first - window // OVERLAP
+        windows.append((start, first, min(start + window, count + 1)))
+    return windows
+
+
+def _measure(vocabulary: Vocabulary, logprobs: Tensor, targets: list[int], kinds: list[Boundary]) -> list[list[float]]:
+    """For each row: the target's log probability, the boundary's, the entropy and the target's rank."""
+    device = logprobs.device
+    members = _boundary_members(vocabulary, logprobs.shape[1], device)
+    steps = logprobs.gather(1, torch.tensor(targets, device=device)[:, None])
+    masses, entropies, ranks = [], [], []
+    at_once = ROWS_AT_ONCE if logprobs.is_cpu else len(logprobs)
+    for rows, step in zip(logprobs.split(at_once), steps.split(at_once), strict=True):
+        shares = rows.exp()
+        masses.append(shares @ members.T)
+        entropies.append(shares.mul_(rows).nansum(1))
+        ranks.append(torch.gt(rows, step, out=shares).sum(1) + 1)
+    by_kind = torch.cat(masses).clamp_min(torch.finfo().tiny).log()
+    by_kind[:, Boundary.NONE] = 0
+    boundaries = by_kind.gather(1, torch.tensor(kinds, device=device)[:, None])
+    return torch.stack([steps[:, 0], boundaries[:, 0], torch.cat(entropies) * -BITS, torch.cat(ranks)], 1).tolist()
+
+
+def _boundary_before(piece: bytes) -> Boundary:
+    start = piece[:1]
+    if start.isspace():
+        return Boundary.SPACE if start == b" " else Boundary.WHITE_SPACE
+    first = piece.decode(errors="replace")[:1]
+    return Boundary.NONE if first.isalnum() or first in ("", "\ufffd") else Boundary.NOT_A_LETTER
+
+
+@lru_cache(maxsize=4)
+def _boundary_members(vocabulary: Vocabulary, size: int, device: torch.device) -> Tensor:
+    """[kinds, vocabulary]. Each kind of boundary includes the ones listed before it."""
+    own = torch.zeros(size, dtype=torch.long)
+    own[: vocabulary.size] = torch.tensor([_boundary_before(piece) for piece in vocabulary.pieces])
+    # A tokenizer that has no space tokens has no boundaries to count.
+    return torch.stack([(own > 0) & (own <= kind) for kind in Boundary]).float().to(device)

@@ -1,0 +1,130 @@
+"""Scoring words and spans, from the left and from both sides.
+
+The two-sided probability of a word is its text's share among all the texts that differ only in that
+word. A stock model cannot sum over those, so we search for the likeliest, as `fill` does, with the
+true word pinned among them. That is an estimate, and the result says so.
+"""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+
+from bothways import limits
+from bothways.decode import gaps
+from bothways.decode.chooser import Chooser
+from bothways.decode.decoder import Decoder
+from bothways.decode.drafts import Search
+from bothways.decode.effort import Effort
+from bothways.decode.jobs import Job, together
+from bothways.decode.left import BITS, Boundary, left_scores
+from bothways.decode.search import search_gaps
+from bothways.decode.tree import TokenTree
+from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, beginning
+from bothways.decode.words import Passage, is_unspaced, word_offsets
+from bothways.errors import BothwaysError
+from bothways.model.vocabulary import Encoding
+from bothways.results import ScoreResult, Span, Word
+from bothways.settings import ScoreSettings
+
+Offsets = tuple[int, int]
+
+WORDS_AT_ONCE = 6
+REACH_DIVISOR = 4  # every word pays for the text after it, so words look less far than gaps do
+
+
+def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSettings) -> Job[ScoreResult]:
+    whole, shift = passage.context + passage.text, len(passage.context)
+    spelled = decoder.vocabulary.encode(whole)
+    if not spelled.tokens:
+        raise BothwaysError("The tokenizer has no tokens for this text; use a model that covers its script.")
+    words = [(start + shift, end + shift) for start, end in word_offsets(passage.text, settings.punctuation)]
+    words = _merge_shared_tokens(words, spelled)
+    spans = [_trimmed(whole, start + shift, end + shift) for start, end in passage.spans]
+    rows = [] if settings.spans_only else words
+
+    ends_in_a_word = not (whole[-1].isspace() or is_unspaced(whole[-2:]))
+    left = yield from left_scores(decoder, tree, spelled.tokens, Boundary.SPACE if ends_in_a_word else Boundary.NONE)
+    both: dict[Offsets, float] = {}
+    if not settings.left_only:
+        both = yield from _two_sided(decoder, tree, whole, sorted({*rows, *spans}), Effort(settings.effort))
+
+    def measures(start: int, end: int) -> tuple[float, float | None, float, int]:
+        own = bisect_right(spelled.ends, start)
+        surprisal = left.surprisal(_first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending)
+        return surprisal, both.get((start, end)), left.entropy[own], left.rank[own]
+
+    word_ends = [end for _, end in words]
+    return ScoreResult(
+        input=passage.input,
+        text=passage.text,
+        logprob=left.before[-1] - left.before[_first_token(whole, spelled, shift)],
+        words=[Word(whole[start:end], start - shift, end - shift, *measures(start, end)) for start, end in rows],
+        spans=[
+            Span(whole[start:end], start - shift, end - shift, *measures(start, end), bisect_right(word_ends, start))
+            for start, end in spans
+        ],
+        both_kind=None if settings.left_only else "estimate",
+        windowed=len(spelled.tokens) >= decoder.window,
+    )
+
+
+def _trimmed(text: str, start: int, end: int) -> Offsets:
+    inside = text[start:end]
+    return end - len(inside.lstrip()), start + len(inside.rstrip())
+
+
+def _first_token(text: str, spelled: Encoding, start: int) -> int:
+    """The first token of the word at `start`. Tokens of white space alone go with the word after them."""
+    if start == 0:
+        return 0
+    first = bisect_right(spelled.ends, start)
+    while first > 0 and not text[spelled.starts[first - 1] : spelled.ends[first - 1]].strip():
+        first -= 1
+    return first
+
+
+def _merge_shared_tokens(words: list[Offsets], spelled: Encoding) -> list[Offsets]:
+    """A token's probability cannot be divided, so words that share one become one row."""
+    merged = words[:1]
+    for start, end in words[1:]:
+        first = bisect_right(spelled.ends, start)
+        if first < len(spelled.starts) and spelled.starts[first] < merged[-1][1]:
+            merged[-1] = (merged[-1][0], end)
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _two_sided(
+    decoder: Decoder, tree: TokenTree, text: str, places: list[Offsets], effort: Effort
+) -> Job[dict[Offsets, float]]:
+    context = LeftContext(decoder, LOCAL_CONTEXT)
+    context.tree = tree
+    decoder.meter.total += len(places)
+    surprisals: list[float] = []
+    for first in range(0, len(places), WORDS_AT_ONCE):
+        group = places[first : first + WORDS_AT_ONCE]
+        surprisals += yield from together([_estimate(decoder, context, text, *place, effort) for place in group])
+        decoder.meter.done += len(group)
+    return dict(zip(places, surprisals, strict=True))
+
+
+def _estimate(decoder: Decoder, context: LeftContext, text: str, start: int, end: int, effort: Effort) -> Job[float]:
+    actual = text[start:end]
+    length = len(decoder.vocabulary.encode(actual).tokens) + 1
+    count = len(actual.split())
+    if count > limits.GAP_WORDS or length > decoder.window // 2:
+        raise BothwaysError(
+            f"{actual[:30]!r}... is too long to score from both sides (the limit is {limits.GAP_WORDS} words "
+            f"and {decoder.window // 2:,} tokens); shorten it, or use --left-only."
+        )
+    gap = gaps.characters(len(actual), len(actual)) if is_unspaced(actual) else gaps.unspaced_runs(count)
+    gap = replace(gap, max_tokens=min(gap.max_tokens, decoder.window // 2))
+    reach = min(effort.reach // REACH_DIVISOR, decoder.window // 4)
+    right, right_tokens = beginning(decoder, text[end:], reach)
+    left = context.ending_with(text[:start], max(length, gap.max_tokens) + right_tokens)
+
+    finalists = yield from search_gaps(Search(decoder, context.tree, left, effort, Chooser()), [gap], [right], actual)
+    for finalist in finalists:
+        if finalist.fills == (actual,):
+            return max(0.0, -finalist.log_share * BITS)
+    raise BothwaysError(f"{actual[:30]!r} does not fit the window with its context; raise --window, or use --left-only.")

@@ -1,0 +1,72 @@
+"""Cutting a text into pieces that a search can hold: runs of nearby gaps, each with its context."""
+
+from dataclasses import dataclass, replace
+
+from bothways.decode.decoder import Decoder
+from bothways.decode.effort import Effort
+from bothways.decode.gaps import Gap
+from bothways.decode.markup import Template
+from bothways.decode.tree import TokenTree
+
+LOCAL_CONTEXT = 1024  # tokens before a gap, when the whole text cannot be used anyway
+CHARACTERS_PER_TOKEN = 32  # an upper bound, to avoid tokenising more of a document than is needed
+EXPECTED_GAP_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Run:
+    """Gaps that are searched together. The last literal stops where it can no longer help."""
+
+    gaps: list[Gap]
+    literals: list[str]
+    tokens: int  # the most that the gaps and literals can take
+
+
+def split_runs(decoder: Decoder, template: Template, effort: Effort) -> list[Run]:
+    reach = min(effort.reach, decoder.window // 4)
+    runs: list[Run] = []
+    span, is_near = 0, False
+    for index, (gap, literal) in enumerate(zip(template.gaps, template.literals[1:], strict=True)):
+        gap = replace(gap, max_tokens=min(gap.max_tokens, decoder.window // 2))
+        near, count = beginning(decoder, literal, reach)
+        longest = max([gap.max_tokens, *(len(decoder.vocabulary.encode(o).tokens) + 1 for o in gap.options)])
+        span += EXPECTED_GAP_TOKENS + count
+        if is_near and span <= effort.joint_span and runs[-1].tokens + longest + count <= decoder.window * 3 // 4:
+            earlier = runs.pop()
+            between = [*earlier.literals[:-1], template.literals[index]]
+            run = Run([*earlier.gaps, gap], [*between, near], earlier.tokens + longest + count)
+        else:
+            run, span = Run([gap], [near], longest + count), EXPECTED_GAP_TOKENS + count
+        if index < len(template.gaps) - 1:
+            # The space before a later gap belongs to that gap's first token; alone it would be noise.
+            run.literals[-1] = near.rstrip(" ")
+        runs.append(run)
+        is_near = near == literal
+    return runs
+
+
+def beginning(decoder: Decoder, text: str, tokens: int) -> tuple[str, int]:
+    """At most that many tokens from the start of a text, and how many they are."""
+    text = text[: tokens * CHARACTERS_PER_TOKEN]
+    starts = decoder.vocabulary.encode(text).starts
+    return (text, len(starts)) if len(starts) <= tokens else (text[: starts[tokens]], tokens)
+
+
+class LeftContext:
+    """The text before a series of gaps. It gives up its start in large steps, to keep its cache."""
+
+    def __init__(self, decoder: Decoder, most: int) -> None:
+        self.tree: TokenTree = decoder.new_tree()
+        self._decoder, self._most = decoder, most
+        self._start = 0
+
+    def ending_with(self, left: str, reserved: int) -> str:
+        """As much of `left` as leaves `reserved` tokens of the window. It belongs on `self.tree`."""
+        room = max(1, min(self._most, self._decoder.window - reserved - 2))
+        start = max(self._start, len(left) - room * CHARACTERS_PER_TOKEN)
+        starts = self._decoder.vocabulary.encode(left[start:]).starts
+        if len(starts) > room:
+            start += starts[-max(1, room * 2 // 3)]
+        if start != self._start:
+            self._start, self.tree = start, self._decoder.new_tree()
+        return left[start:]

@@ -1,0 +1,20 @@
+"""The one exception that bothways raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BothwaysError(ValueError):
+    """A request that cannot be met. The message is one line that names the cause and the cure."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """' (did you mean ...?)' if one of the known words is close, and nothing otherwise."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

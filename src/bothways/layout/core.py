@@ -1,0 +1,51 @@
+"""The Layout: the one thing that a model is ever asked to run."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A sequence of slots. A slot's place in the sequence means nothing; its position and view do.
+
+    `sees` has a column for each cached slot, then one for each slot of the layout.
+    `slots`, `targets` and `weights` are parallel: slot `slots[i]` predicts token `targets[i]`, and
+    that counts `weights[i]` times. A target of NO_TARGET asks for the slot's logits and no more.
+    """
+
+    tokens: Tensor  # [slots]
+    positions: Tensor  # [slots]
+    sees: Tensor  # [slots, cached + slots], boolean
+    slots: Tensor  # [predictions], increasing
+    targets: Tensor  # [predictions]
+    weights: Tensor  # [predictions]
+
+    def __post_init__(self) -> None:
+        if self.sees.dtype != torch.bool:
+            raise TypeError("sees must be boolean: attention kernels read a 0/1 float mask as a bias")
+        if not len(self.tokens) == len(self.positions) == self.sees.shape[0] <= self.sees.shape[1]:
+            raise ValueError("tokens, positions and the rows of sees must have one length")
+        if not len(self.slots) == len(self.targets) == len(self.weights):
+            raise ValueError("slots, targets and weights must have one length")
+        if bool((self.slots.diff() <= 0).any()):
+            raise ValueError("slots must increase, because logits come back in slot order")
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def cached(self) -> int:
+        """How many slots of an earlier pass this layout continues."""
+        return self.sees.shape[1] - len(self)
+
+    def logprob(self, logits: Tensor) -> Tensor:
+        """The weighted sum of the targets' log probabilities, from logits [predictions, vocabulary]."""
+        targets, weights = self.targets.to(logits.device), self.weights.to(logits.device)
+        losses = torch.nn.functional.cross_entropy(
+            logits.float(), targets, ignore_index=NO_TARGET, reduction="none"
+        )
+        return -(weights * losses).sum()

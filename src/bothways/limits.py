@@ -1,0 +1,36 @@
+"""Every stated limit, in one place. docs/limits.md explains them to users."""
+
+from bothways.errors import BothwaysError
+
+TEXT_CHARACTERS = 2_000_000
+GAPS = 256
+GAP_WORDS = 32
+GAP_CHARACTERS = 256
+GAP_TOKENS = 256
+GAP_OPTIONS = 1_000
+FILLS = 1_000
+EFFORT = 8
+SMALLEST_WINDOW = 16
+DEFAULT_WINDOW = 8_192
+DRAWN_SLOTS = 80
+
+
+def check_range(name: str, value: int, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise BothwaysError(f"{name} is {value!r}; give a whole number from {low:,} to {high:,}.")
+
+
+def check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise BothwaysError(f"Expected text, got {type(text).__name__}; pass a string.")
+    if len(text) > TEXT_CHARACTERS:
+        raise BothwaysError(
+            f"The text has {len(text):,} characters and the limit is {TEXT_CHARACTERS:,}; "
+            "split it, for example with --lines."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BothwaysError(
+            f"Character {error.start} of the text is not valid Unicode; save the text as UTF-8."
+        ) from None

@@ -1,0 +1,1 @@
+"""Running layouts on an unmodified transformers model, and reading its tokenizer."""

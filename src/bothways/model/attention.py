@@ -1,0 +1,130 @@
+"""The one attention function, which makes a stock model obey layouts.
+
+A pass packs its layouts end to end in one row, so no matrix product is spent on padding. Only
+attention tells them apart: it runs once a layout, on that layout's own mask and cache.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout as drop
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from bothways.layout import Layout
+from bothways.model.cache import Cache
+
+NAME = "bothways"
+WORTH_GATHERING = 0.6
+
+# Called once a layer and layout with (layer, weights [heads, slots, seen], values [heads, seen, width]).
+Collector = Callable[[int, Tensor, Tensor], None]
+
+
+@dataclass
+class Segment:
+    """One layout's part of a packed pass."""
+
+    layout: Layout
+    cache: Cache | None = None
+    _biases: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def columns(self) -> Tensor | None:
+        """The slots that anything looks at, if much of the cache is abandoned branches of a search."""
+        looked_at = self.layout.sees.any(0)
+        return looked_at.nonzero()[:, 0] if looked_at.float().mean() < WORTH_GATHERING else None
+
+    def visible(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values that go with `bias`, given the layout's own."""
+        if self.cache is None:
+            return keys, values
+        keys, values = self.cache.write(layer, keys, values)
+        if self.columns is None:
+            return keys, values
+        columns = self.columns.to(keys.device)
+        return keys.index_select(2, columns), values.index_select(2, columns)
+
+    def bias(self, window: int | None, like: Tensor) -> Tensor:
+        """[slots, seen]: 0 where a slot may look and -inf elsewhere. Built once for all layers."""
+        if (window, like.device) not in self._biases:
+            sees, positions = self.layout.sees, self.layout.positions
+            if window is not None:
+                # Slot order means nothing in a layout, so the window goes by position.
+                seen = positions if self.cache is None else torch.cat([self.cache.positions, positions])
+                sees = sees & ((positions[:, None] - seen).abs() < window)
+            if self.cache is not None and self.columns is not None:
+                sees = sees[:, self.columns]
+            bias = like.new_zeros(sees.shape).masked_fill_(~sees.to(like.device), -torch.inf)
+            self._biases[window, like.device] = bias
+        return self._biases[window, like.device]
+
+
+@dataclass
+class Plan:
+    """What the attention function needs to know about a pass. It travels as a forward keyword."""
+
+    segments: Sequence[Segment]
+    collector: Collector | None = None
+    windows: list[int | None] = field(default_factory=list)  # what each layer so far asked for
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, slots, width]
+    key: Tensor,  # [1, key heads, slots, width]
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    plan: Plan,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    layer = len(plan.windows)
+    plan.windows.append(sliding_window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    fused = plan.collector is None and softcap is None and s_aux is None
+
+    outputs = []
+    lengths = [len(segment.layout) for segment in plan.segments]
+    parts = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+    for segment, q, k, v in zip(plan.segments, *parts, strict=True):
+        k, v = segment.visible(layer, k, v)
+        bias = segment.bias(sliding_window, q)
+        # The CPU kernel shares key heads by itself; the others would fall back to a slow path.
+        if not (fused and q.is_cpu):
+            k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
+        if fused:
+            output = scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale, enable_gqa=q.is_cpu)
+        else:
+            weights = _weights(q @ k.mT * scale, bias, softcap, s_aux).to(v.dtype)
+            if plan.collector is not None:
+                plan.collector(layer, weights[0], v[0])
+            output = drop(weights, dropout) @ v
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1).contiguous(), None
+
+
+def _weights(scores: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = (scores + bias).to(torch.promote_types(scores.dtype, torch.float32))
+    if sinks is None:
+        return scores.softmax(-1)
+    # A sink is a learned score for looking at nothing: it takes weight and gives no value.
+    sink_column = sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sink_column], dim=-1).softmax(-1)[..., :-1]
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attend)
+    # The plan carries the masks, so the model need not build one.
+    AttentionMaskInterface.register(NAME, lambda **unused: None)

@@ -1,0 +1,69 @@
+"""The load-time check: does this model really do what a layout says?
+
+Several families ignore custom masks or positions without a word, so we test rather than trust.
+"""
+
+import torch
+from torch import Tensor
+
+from bothways import layout
+from bothways.errors import first_line
+from bothways.layout import Layout
+from bothways.model.attention import Plan, Segment
+from bothways.model.network import Network
+
+# Steps of both signs, so that a bias by slot distance or a convolution over slots must show.
+SHUFFLE = [5, 2, 7, 0, 4, 1, 6, 3]
+
+
+def layout_refusal(network: Network, probe: list[int]) -> str | None:
+    """Why this model cannot run layouts, or None if it can. `probe` is any eight tokens."""
+    causal = layout.tree(probe, range(len(probe)), range(-1, len(probe) - 1))
+    order = torch.tensor(SHUFFLE)
+    shuffled = Layout(
+        causal.tokens[order],
+        causal.positions[order],
+        causal.sees[order][:, order],
+        causal.slots,
+        causal.targets,
+        causal.weights,
+    )
+    plan = Plan([Segment(causal), Segment(shuffled)])
+    with network.inferring():
+        native = network.run_plain([probe], [range(len(probe))])
+        try:
+            in_order, out_of_order = network.run(plan).split(len(probe))
+        except Exception as error:  # a model may fail in any way on an attention function it does not expect
+            return f"its forward pass rejects them: {first_line(error)}"
+
+    if len(plan.windows) != network.config.num_hidden_layers:
+        return "not every layer uses the attention function"
+    if _unreported_window(network, plan):
+        return "its layers do not report their attention window"
+    if not _close(in_order, native, network):
+        return "a causal layout does not give its own logits"
+    if not _close(out_of_order, native[order.to(native.device)], network):
+        return "it depends on the order of the slots"
+    return None
+
+
+def _unreported_window(network: Network, plan: Plan) -> bool:
+    """A short probe cannot reach a window, so compare what the layers asked for with the config."""
+    config = network.config
+    kinds = getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    declared = [
+        {"sliding_attention": window, "chunked_attention": getattr(config, "attention_chunk_size", None)}.get(kind)
+        for kind in kinds or ["sliding_attention"] * len(plan.windows)
+    ]
+    return any(
+        size and size != reported and size < (network.context or torch.inf)
+        for size, reported in zip(declared, plan.windows, strict=False)
+    )
+
+
+def _close(ours: Tensor, native: Tensor, network: Network) -> bool:
+    """Within rounding, measured against how much the logits vary at all."""
+    full_precision = torch.finfo(network.model.dtype).bits >= 32
+    ours, native = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (ours, native))
+    return bool((ours - native).norm() <= native.norm() * (5e-4 if full_precision else 0.1))

@@ -1,0 +1,112 @@
+"""From a hub name or a folder to a model and its tokenizer. No remote code, no pickles from a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from bothways.errors import BothwaysError, first_line
+
+
+def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    if Path(name).is_dir():
+        _check_folder(Path(name))
+        return _read(name, device, dtype, use_safetensors=True)
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise _unknown(name) from None
+    try:
+        # A model that was downloaded once needs no network, and does not change under its user.
+        return _read(name, device, dtype, local_files_only=True)
+    except BothwaysError:
+        _check_hub(name)
+    return _read(name, device, dtype)
+
+
+def _read(name: str, device: torch.device, dtype: torch.dtype, **where: bool) -> tuple[Any, Any]:
+    options = {"trust_remote_code": False, "local_files_only": where.get("local_files_only", False)}
+    try:
+        with _quiet(progress=not where):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, output_loading_info=True, **options | where
+            )
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        model.to(device)
+    except torch.OutOfMemoryError:
+        raise BothwaysError(f"{name} does not fit on {device}; use a smaller model or --device cpu.") from None
+    except Exception as error:  # transformers raises many kinds of error for a folder it cannot use
+        raise _unusable(name, error) from error
+    if missing := sorted(report["missing_keys"]):
+        raise BothwaysError(
+            f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
+            "use a checkpoint that was saved with its language-model head."
+        )
+    # Without tokenizer files, transformers builds an empty tokenizer rather than failing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise BothwaysError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained().")
+    return model.eval(), tokenizer
+
+
+def _check_folder(folder: Path) -> None:
+    if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise BothwaysError(f"{folder} has no config.json; name a folder written by save_pretrained().")
+    if not any(folder.glob("*.safetensors")):
+        raise BothwaysError(
+            f"{folder} has no .safetensors weights, and pickled ones can run code; "
+            "save the model again with save_pretrained()."
+        )
+
+
+def _check_hub(name: str) -> None:
+    """Ask once. transformers would retry for half a minute, then give one message for every cause."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except EntryNotFoundError:
+        return  # an adapter has no config.json, and loading will say if it is something else
+    except Exception as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise _unknown(name) from None
+        raise BothwaysError(
+            f"Cannot reach the Hugging Face hub, and {name} is neither downloaded nor a folder; "
+            "connect to the network, or name a local folder with -m."
+        ) from None
+
+
+def _unknown(name: str) -> BothwaysError:
+    return BothwaysError(
+        f"No model {name!r}: it is not a folder, nor a hub model open to you; "
+        "check the spelling, or run `hf auth login` if it is gated."
+    )
+
+
+def _unusable(name: str, error: Exception) -> BothwaysError:
+    if "trust_remote_code" in str(error):
+        cause = "it needs remote code, which bothways never runs"
+    elif "Unrecognized configuration class" in str(error):
+        cause = "it is not a causal language model"
+    else:
+        cause = first_line(error)
+    return BothwaysError(f"Cannot load {name}: {cause}; use a complete causal model that transformers supports.")
+
+
+@contextmanager
+def _quiet(progress: bool) -> Iterator[None]:
+    """Keep download bars, and drop the rest: what matters in the load report becomes our own error."""
+    verbosity, had_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    if not progress:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_progress:
+            logging.enable_progress_bar()

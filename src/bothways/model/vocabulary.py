@@ -1,0 +1,113 @@
+"""A tokenizer, seen as a map between text and tokens and from each token to the bytes it spells."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from bothways.errors import BothwaysError
+
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Token i spells text[starts[i]:ends[i]]. Tokens that split a character all cover it."""
+
+    tokens: list[int]
+    starts: list[int]
+    ends: list[int]
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, config: Any) -> None:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            raise BothwaysError(
+                f"{type(tokenizer).__name__} gives no character offsets; use a model with a tokenizer.json."
+            )
+        # A private copy: these settings must not leak into a tokenizer that the user still holds.
+        self._backend = Tokenizer.from_str(backend.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None
+        self._backend.encode_special_tokens = True
+
+        self.size = int(config.vocab_size)
+        self.bos = _beginning_token(tokenizer, config)
+        self._special = {self.bos, *tokenizer.all_special_ids}
+
+    def encode(self, text: str) -> Encoding:
+        """The tokenizer's own tokens, with no special ones: text that looks like one stays text."""
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        tokens, offsets = encoded.ids, encoded.offsets
+        if tokens and max(tokens) >= self.size:
+            raise BothwaysError("The tokenizer has tokens that the model lacks; use the model's own tokenizer.")
+        return Encoding(tokens, [start for start, _ in offsets], [end for _, end in offsets])
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """What each token spells in the middle of a text. Special and spare tokens spell nothing."""
+        decoder = json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else None
+        byte_level = "ByteLevel" in str(decoder)
+        added = self._backend.get_added_tokens_decoder()
+        names = self._backend.get_vocab()
+        to_byte = _byte_level_alphabet()
+
+        pieces = [b""] * self.size
+        for name, token in names.items():
+            if token >= self.size or token in self._special or (token in added and added[token].special):
+                continue
+            if byte_level and token not in added:
+                pieces[token] = name.translate(to_byte).encode("latin-1", errors="ignore")
+            elif byte := BYTE_PIECE.fullmatch(name):
+                pieces[token] = bytes.fromhex(byte[1])
+            elif decoder is None:  # a vocabulary of characters has a space; one of words implies it
+                pieces[token] = (name if " " in names else " " + name).encode()
+            else:  # decoders treat a first token differently, so put something before it
+                pieces[token] = self._backend.decoder.decode(["a", name])[1:].encode()
+        return pieces
+
+    @cached_property
+    def lead(self) -> bytes:
+        """The space that SentencePiece puts before a text, or nothing."""
+        letter = next((piece for piece in self.pieces if piece.strip().isalpha()), b"a").strip()
+        spelled = b"".join(self.pieces[token] for token in self.encode(letter.decode()).tokens)
+        return b" " if spelled.startswith(b" ") else b""
+
+    def starting_with(self, prefix: bytes) -> Tensor:
+        """The tokens whose bytes begin with these."""
+        pieces, tokens = self._in_order
+        first = bisect_left(pieces, prefix)
+        return tokens[first : bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)])]
+
+    @cached_property
+    def _in_order(self) -> tuple[list[bytes], Tensor]:
+        order = sorted(range(self.size), key=self.pieces.__getitem__)
+        return [self.pieces[token] for token in order], torch.tensor(order)
+
+
+def _beginning_token(tokenizer: Any, config: Any) -> int:
+    """Models with no beginning-of-text token saw an end-of-text one before each document."""
+    choices = (
+        tokenizer.bos_token_id,
+        getattr(config, "bos_token_id", None),
+        tokenizer.eos_token_id,
+        getattr(config, "eos_token_id", None),
+    )
+    for token in choices:
+        if isinstance(token, int) and 0 <= token < config.vocab_size:
+            return token
+    raise BothwaysError("The tokenizer has no beginning- or end-of-text token; set its bos_token.")
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level vocabularies write each unprintable byte as a character from U+0100 upward."""
+    unprintable = [*range(33), *range(127, 161), 173]
+    return {256 + rank: byte for rank, byte in enumerate(unprintable)}
