@@ -1,7 +1,11 @@
 """The one exception that bothways raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class BothwaysError(ValueError):
@@ -18,3 +22,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """' (did you mean ...?)' if one of the known words is close, and nothing otherwise."""
     close = get_close_matches(word, list(known), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def attempt(action: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | BothwaysError:
+    """The result or the refusal, for work in which one bad input must not stop the others."""
+    try:
+        return action(*arguments, **keywords)
+    except BothwaysError as error:
+        return error
+
+
+def unless_failed(outcome: T | BothwaysError) -> T:
+    if isinstance(outcome, BothwaysError):
+        raise outcome
+    return outcome

@@ -2,24 +2,179 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, TypeVar, Unpack, overload
 
-from bothways import limits
-from bothways.decode import gaps
+from bothways.decode.batch import fill_all, score_all
 from bothways.decode.decoder import Decoder
-from bothways.decode.fill import fill
-from bothways.decode.jobs import Job, run_jobs
-from bothways.decode.markup import Template, parse_template
-from bothways.decode.score import score
-from bothways.decode.tree import TokenTree
+from bothways.decode.markup import read_template
 from bothways.decode.words import read_passage
-from bothways.errors import BothwaysError
-from bothways.model.check import check_causal, layout_refusal
+from bothways.errors import BothwaysError, attempt, unless_failed
 from bothways.model.device import choose_device, choose_dtype
 from bothways.model.loading import load_pretrained
-from bothways.model.network import Network
-from bothways.model.vocabulary import Vocabulary
+from bothways.model.packing import pack_linear_layers
 from bothways.results import FillResult, ScoreResult
-from bothways.settings import DEFAULT_EFFORT, DEFAULT_FILLS, DEFAULT_MODEL, FillSettings, Punctuation, ScoreSettings
+from bothways.settings import DEFAULT_MODEL, FillOptions, FillSettings, ScoreOptions, ScoreSettings
 
 T = TypeVar("T")
+
+
+class LanguageModel:
+    """A causal model that uses context on both sides. Get one from `bothways.load`."""
+
+    def __init__(self, decoder: Decoder, name: str) -> None:
+        self._decoder = decoder
+        self.name = name
+
+    @property
+    def window(self) -> int:
+        """The most tokens in view at once. Longer texts are read in windows."""
+        return self._decoder.window
+
+    @property
+    def runs_layouts(self) -> bool:
+        """False if the model failed the load-time check, and so works by slower plain passes."""
+        return self._decoder.network.refusal is None
+
+    def fill(
+        self, text: str | None = None, *, prefix: str = "", suffix: str = "", **options: Unpack[FillOptions]
+    ) -> FillResult:
+        """Fill the gaps of a text, as in "The ___ barked at the ___{1} all night."
+
+        `prefix` and `suffix` go around the text and are never read as markup; with no text, one gap of
+        unknown length lies between them. Options:
+
+            n: how many fills to return (5).
+            effort: 1 to 8; each step tries twice as many candidates (3).
+            sample, seed: draw the fills at random, in proportion to their probability.
+            gap: another marker than ___, such as "[MASK]".
+            max_tokens: the longest fill for a gap of unknown length, of words, or of a line.
+        """
+        settings = FillSettings(**options)
+        template = read_template(text, settings, prefix, suffix)
+        return unless_failed(next(fill_all(self._decoder, [template], settings)))
+
+    def score(
+        self, text: str, *, context: str = "", target: str | None = None, **options: Unpack[ScoreOptions]
+    ) -> ScoreResult:
+        """Surprisal in bits for each word and each [[marked span]], from the left and from both sides.
+
+        `context` comes before the text and is not scored. `target` scores just that word, where it stands
+        in the text or in the text's ___. Options:
+
+            left_only: skip the two-sided estimate, which costs about a hundred times more.
+            spans_only: score the marked spans and no other words.
+            punctuation: "attach" it to its word, or give it "separate" rows.
+            word_ending: False for the plain sum of a word's token surprisals.
+            markup: False to read [[ ]] as text.
+            effort: 1 to 8, for the two-sided estimate (3).
+        """
+        targets = None if target is None else [target]
+        return next(self.score_many([text], contexts=[context], targets=targets, **options))
+
+    @overload
+    def fill_many(
+        self, texts: Iterable[str], *, errors: Literal["raise"] = ..., **options: Unpack[FillOptions]
+    ) -> Iterator[FillResult]: ...
+
+    @overload
+    def fill_many(
+        self, texts: Iterable[str], *, errors: Literal["return"], **options: Unpack[FillOptions]
+    ) -> Iterator[FillResult | BothwaysError]: ...
+
+    def fill_many(
+        self, texts: Iterable[str], *, errors: str = "raise", **options: Unpack[FillOptions]
+    ) -> Iterator[FillResult | BothwaysError]:
+        """`fill` for each text, in order, in shared passes. errors="return" yields a bad text's error."""
+        settings = FillSettings(**options)
+        templates = (attempt(read_template, "" if text is None else text, settings) for text in _several(texts))
+        return _handled(fill_all(self._decoder, templates, settings), errors)
+
+    @overload
+    def score_many(
+        self,
+        texts: Iterable[str],
+        *,
+        contexts: Iterable[str] | None = ...,
+        targets: Iterable[str] | None = ...,
+        errors: Literal["raise"] = ...,
+        **options: Unpack[ScoreOptions],
+    ) -> Iterator[ScoreResult]: ...
+
+    @overload
+    def score_many(
+        self,
+        texts: Iterable[str],
+        *,
+        contexts: Iterable[str] | None = ...,
+        targets: Iterable[str] | None = ...,
+        errors: Literal["return"],
+        **options: Unpack[ScoreOptions],
+    ) -> Iterator[ScoreResult | BothwaysError]: ...
+
+    def score_many(
+        self,
+        texts: Iterable[str],
+        *,
+        contexts: Iterable[str] | None = None,
+        targets: Iterable[str] | None = None,
+        errors: str = "raise",
+        **options: Unpack[ScoreOptions],
+    ) -> Iterator[ScoreResult | BothwaysError]:
+        """`score` for each text, in order, in shared passes. errors="return" yields a bad text's error."""
+        settings = ScoreSettings(**options)
+        if targets is not None:
+            settings = replace(settings, spans_only=True)
+        columns = {"text": texts, "context": contexts, "target": targets}
+        given = {name: _several(column) for name, column in columns.items() if column is not None}
+        rows = (dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True))
+        passages = (attempt(read_passage, settings=settings, **row) for row in rows)
+        return _handled(score_all(self._decoder, passages, settings), errors)
+
+    def __repr__(self) -> str:
+        return f"<bothways.LanguageModel {self.name} on {self._decoder.network.device}>"
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    window: int | None = None,
+) -> LanguageModel:
+    """Load a hub name or a folder, or wrap a transformers model and its tokenizer.
+
+    A wrapped model is shared, not copied, and goes on working as before.
+
+        device: "cpu", "cuda", "cuda:N" or "mps"; by default the best one here.
+        dtype: "float32", "bfloat16" or "float16"; by default the one that suits the device.
+        window: the most tokens in view at once; by default the model's context, up to 8,192.
+    """
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise BothwaysError("A named model brings its own tokenizer; pass a loaded model with yours, or omit it.")
+        name, place = os.path.expanduser(model), choose_device(device)  # noqa: PTH111 (a hub name is no path)
+        model, tokenizer = load_pretrained(name, place, choose_dtype(dtype, place))
+        pack_linear_layers(model)
+    elif not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
+        raise BothwaysError(f"Cannot use a {type(model).__name__}; pass a name, or an AutoModelForCausalLM model.")
+    elif tokenizer is None:
+        raise BothwaysError("A loaded model needs its tokenizer; call bothways.load(model, tokenizer).")
+    elif device is not None or dtype is not None:
+        raise BothwaysError("bothways never moves or casts your model; call model.to(...) yourself first.")
+    else:
+        name = model.config.name_or_path or type(model).__name__
+    return LanguageModel(Decoder.checked(model, tokenizer, window), name)
+
+
+def _several(texts: Iterable[str]) -> Iterable[str]:
+    if isinstance(texts, str):
+        raise BothwaysError("Expected several texts, got one string; put it in a list.")
+    return texts
+
+
+def _handled(outcomes: Iterator[T | BothwaysError], errors: str) -> Iterator[T | BothwaysError]:
+    if errors not in ("raise", "return"):
+        raise BothwaysError(f'errors is {errors!r}; use "raise" or "return".')
+    return outcomes if errors == "return" else map(unless_failed, outcomes)

@@ -12,6 +12,7 @@ FILLS = 1_000
 EFFORT = 8
 SMALLEST_WINDOW = 16
 DEFAULT_WINDOW = 8_192
+EXAMPLES = 100_000
 DRAWN_SLOTS = 80
 
 
@@ -22,7 +23,7 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
 
 def check_text(text: str) -> None:
     if not isinstance(text, str):
-        raise BothwaysError(f"Expected text, got {type(text).__name__}; pass a string.")
+        raise BothwaysError(f"Expected a string, got {type(text).__name__}; pass one text, or several to fill_many or score_many.")
     if len(text) > TEXT_CHARACTERS:
         raise BothwaysError(
             f"The text has {len(text):,} characters and the limit is {TEXT_CHARACTERS:,}; "

@@ -1,7 +1,10 @@
 """What `fill`, `score` and `evaluate` return. The fields are the keys of the command line's JSON."""
 
+from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
+
+from rich.console import RenderableType
 
 from bothways.report import html, terminal
 
@@ -12,7 +15,7 @@ class Fill:
     gaps: list[str]
     logprob: float  # natural log, of the whole text
     probability: float  # a share among the candidates found
-    offsets: list[tuple[int, int]]  # where each gap's fill lies in `text`
+    offsets: list[list[int]]  # the [start, end] of each gap's fill in `text`
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,24 @@ class Span:
     word_index: int  # of its first word, from 0
 
 
-class Result:
+class Result(ABC):
+    """Prints as a table, in a terminal and in a notebook."""
+
     def to_dict(self: Any) -> dict[str, Any]:
         """The object that `--json` prints."""
         return asdict(self)
 
-    def __str__(self: Any) -> str:
-        return terminal.as_text(self)
+    @abstractmethod
+    def __rich__(self) -> RenderableType: ...
 
-    def _repr_html_(self: Any) -> str:
-        return html.fragment(self)
+    def __str__(self) -> str:
+        return terminal.as_text(self.__rich__())
+
+    def _repr_html_(self) -> str:
+        return html.STYLE + html.section(self._html())
+
+    def _html(self) -> str:
+        return html.preformatted(str(self))
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,11 @@ class FillResult(Result):
     fills: list[Fill]  # best first, or in the order drawn
     windowed: bool  # if so, `logprob` covers only the text near the gaps
 
-    @property
-    def best(self) -> Fill:
-        return max(self.fills, key=lambda fill: fill.probability)
+    def __rich__(self) -> RenderableType:
+        return terminal.fill_table(self)
+
+    def _html(self) -> str:
+        return html.fill_table(self)
 
 
 @dataclass(frozen=True)
@@ -71,10 +84,21 @@ class ScoreResult(Result):
     both_kind: Literal["estimate", "given_length", "bound"] | None
     windowed: bool  # if so, later words saw only the most recent text
 
+    def __rich__(self) -> RenderableType:
+        return terminal.score_table(self)
+
+    def _html(self) -> str:
+        return html.heat_map(self)
+
 
 @dataclass(frozen=True)
 class EvalResult(Result):
     task: str
     model: str
     metrics: dict[str, float]
+    examples: int
+    skipped: list[str]  # for each row that could not be used, which one and why
     settings: dict[str, Any]  # what it takes to get these numbers again
+
+    def __rich__(self) -> RenderableType:
+        return terminal.eval_table(self)

@@ -1,7 +1,7 @@
 """The settings of `fill` and `score`. They check themselves, so a mistake shows before a model loads."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypedDict, get_args
 
 from bothways import limits
 from bothways.errors import BothwaysError
@@ -11,6 +11,26 @@ DEFAULT_EFFORT = 3
 DEFAULT_FILLS = 5
 
 Punctuation = Literal["attach", "separate"]
+
+
+class FillOptions(TypedDict, total=False):
+    """FillSettings as keywords, for editors and type checkers."""
+
+    n: int
+    effort: int
+    sample: bool
+    seed: int | None
+    gap: str | None
+    max_tokens: int | None
+
+
+class ScoreOptions(TypedDict, total=False):
+    left_only: bool
+    spans_only: bool
+    punctuation: Punctuation
+    word_ending: bool
+    markup: bool
+    effort: int
 
 
 @dataclass(frozen=True)

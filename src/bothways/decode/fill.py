@@ -22,8 +22,8 @@ from bothways.settings import FillSettings
 FEWEST_PARTICLES = 16  # a sampler with fewer finalists would lean toward the left context
 
 
-def fill(decoder: Decoder, text: str, template: Template, settings: FillSettings) -> Job[FillResult]:
-    chooser = Chooser(_seed_for(text, settings.seed) if settings.sample else None)
+def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[FillResult]:
+    chooser = Chooser(_seed_for(template.source, settings.seed) if settings.sample else None)
     effort = Effort(settings.effort, max(settings.n, FEWEST_PARTICLES) if settings.sample else settings.n)
     # With nothing after it, the likeliest line would be the shortest, so make it end like a line.
     open_line = template.gaps[-1].is_line and not template.literals[-1]
@@ -56,7 +56,7 @@ def fill(decoder: Decoder, text: str, template: Template, settings: FillSettings
     fills = [
         Fill(texts[f.fills][0], list(f.fills), f.logprob, math.exp(f.log_share), texts[f.fills][1]) for f in best
     ]
-    return FillResult(text, fills, windowed=not exact)
+    return FillResult(template.source, fills, windowed=not exact)
 
 
 def _seed_for(text: str, seed: int | None) -> int:

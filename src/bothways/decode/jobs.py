@@ -15,7 +15,7 @@ from torch import Tensor
 from bothways.decode.tree import Node, TokenTree
 from bothways.errors import BothwaysError
 from bothways.model.attention import Plan
-from bothways.model.network import Network
+from bothways.model.network import NOT_A_NUMBER, Network
 
 T = TypeVar("T")
 Job = Generator[Sequence[TokenTree], None, T]
@@ -112,7 +112,7 @@ def _run_pass(network: Network, trees: list[TokenTree], limit: int) -> None:
         logits = logits.float()
         logprobs = torch.log_softmax(logits, -1, out=logits)
         if bool(logprobs[:, 0].isnan().any()):
-            raise BothwaysError("The model's output is not a number; use --dtype float32, or check its weights.")
+            raise BothwaysError(NOT_A_NUMBER)
         for (tree, nodes), rows in zip(taken.items(), logprobs.split([*map(len, taken.values())]), strict=True):
             tree.record(nodes, rows)
 

@@ -11,6 +11,7 @@ from bothways import limits
 from bothways.decode import gaps
 from bothways.decode.gaps import Gap
 from bothways.errors import BothwaysError
+from bothways.settings import FillSettings
 
 UNDERSCORES = "_{3,}"
 BACKSLASHES = r"(?<!\\)(\\*+)"
@@ -23,14 +24,15 @@ FORMS = "___{2}, ___{1,3}, ___{5 chars}, ___{2,4 tokens}, ___{line} or ___{cat|d
 class Template:
     """literals[0], gaps[0], literals[1], ..., gaps[-1], literals[-1]."""
 
+    source: str
     literals: tuple[str, ...]
     gaps: tuple[Gap, ...]
 
-    def render(self, fills: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
+    def render(self, fills: Sequence[str]) -> tuple[str, list[list[int]]]:
         """The text as far as these fills reach, and where each of them lies in it."""
         text, offsets = self.literals[0], []
         for fill, literal in zip(fills, self.literals[1:], strict=False):
-            offsets.append((len(text), len(text) + len(fill)))
+            offsets.append([len(text), len(text) + len(fill)])
             text = attach(text, fill, literal)
         return text, offsets
 
@@ -40,6 +42,15 @@ def attach(left: str, fill: str, right: str) -> str:
     if not fill and left.endswith(" ") and right.startswith(" "):
         return left + right[1:]
     return left + fill + right
+
+
+def read_template(text: str | None, settings: FillSettings, prefix: str = "", suffix: str = "") -> Template:
+    """The prefix and suffix are taken as they are. With no text, one free gap lies between them."""
+    marked = parse_template(settings.gap or "___" if text is None else text, settings.gap, settings.max_tokens)
+    for part in (prefix, suffix):
+        limits.check_text(part)
+    first, *middle, last = marked.literals
+    return Template(prefix + marked.source + suffix, (prefix + first, *middle, last + suffix), marked.gaps)
 
 
 def parse_template(text: str, marker: str | None = None, max_tokens: int | None = None) -> Template:
@@ -66,7 +77,7 @@ def parse_template(text: str, marker: str | None = None, max_tokens: int | None 
         raise BothwaysError(
             f"The text has no gap; write {marker or '___'} where text is missing, or name your marker with --gap."
         )
-    return Template(tuple(literals), tuple(found))
+    return Template(text, tuple(literals), tuple(found))
 
 
 def parse_spans(text: str) -> tuple[str, list[tuple[int, int]]]:

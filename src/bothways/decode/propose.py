@@ -19,10 +19,11 @@ from bothways.decode.drafts import Draft, Search
 from bothways.decode.gaps import Gap
 from bothways.decode.jobs import Job
 from bothways.decode.tree import Node
+from bothways.decode.windows import beginning
 
 HEALED_CHARACTERS = 32
-PEEKED_TOKENS = 8
-PEEK_TRUST = 0.75  # the rest stays with the left context, in case a model reads the peek badly
+REHEARSED_RIGHT = 8  # tokens
+REHEARSED_LEFT = 10
 TRIES_PER_PLACE = 200  # tokens examined for each place in the beam, once anything has been found
 
 
@@ -58,16 +59,16 @@ class Proposer:
                 self._add(before, option)
 
         beam = [partial for before in drafts for partial in self._entrances(before)]
-        peek = self._peek(drafts[0]) if beam else ()
+        rehearsal = self._rehearsal(drafts[0]) if beam else ()
         step = 0
         while beam:
-            rows = yield from self._look([*(partial.node for partial in beam), *peek])
-            lift = _lift(*(rows[node] for node in peek)) if peek else None
+            rows = yield from self._look([*(partial.node for partial in beam), *rehearsal])
+            lift = _lift(*(rows[node] for node in rehearsal)) if rehearsal else None
             chosen = self._advance(beam, rows, step, lift)
             for partial in chosen:
                 for fill in partial.fills:
                     self._add(partial.before, fill, partial)
-            beam, peek, step = [partial for partial in chosen if partial.may_grow], (), step + 1
+            beam, rehearsal, step = [partial for partial in chosen if partial.may_grow], (), step + 1
 
         found = list((self._found or self._misspelled).values())
         tree.score(search.node(draft, draft.glimpse) for draft in found)
@@ -110,18 +111,23 @@ class Proposer:
                         self._visited.add((before, node))
                     yield Partial(before, node, owed, gain=before.gain)
 
-    def _peek(self, before: Draft) -> tuple[Node, ...]:
-        """The node before the gap, and a twin of it that sees what follows the gap."""
-        search = self.search
-        node = search.stem.extend(search.vocabulary.encode(before.text.removesuffix(" ")).tokens)
-        # The stand-in word makes the literal tokenise as it does in the middle of a text.
-        spelled = search.vocabulary.encode("a" + self.literal[: 16 * PEEKED_TOKENS])
-        future = [token for token, end in zip(spelled.tokens, spelled.ends, strict=True) if end > 1][:PEEKED_TOKENS]
-        distance = self.gap.min_words + 1
-        fits = node.position + distance + len(future) <= search.decoder.window
-        if not (search.decoder.runs_layouts and fits and len(future) > 1):
+    def _rehearsal(self, before: Draft) -> tuple[Node, ...]:
+        """The node before the gap, and the same place in a text that gives the right side first.
+
+        After "The", "dog" is the 1,557th guess of the default model. After " barked at the.\\nThe" it
+        is the 15th. Such a guess only decides what is tried; it is no part of any score.
+        """
+        search, vocabulary = self.search, self.search.vocabulary
+        left = before.text.removesuffix(" ")
+        right, _ = beginning(search.decoder, self.literal, REHEARSED_RIGHT)
+        if not any(character.isalnum() for character in right):
             return ()
-        return node, node.peek(future, distance)
+        starts = vocabulary.encode(left).starts
+        tail = left[starts[-REHEARSED_LEFT] :] if len(starts) > REHEARSED_LEFT else left
+        tokens = vocabulary.encode(right + (".\n" if right[-1].isalnum() else "\n") + tail).tokens
+        if len(tokens) >= search.decoder.window:
+            return ()
+        return search.stem.extend(vocabulary.encode(left).tokens), search.tree.root.extend(tokens)
 
     def _advance(self, beam: list[Partial], rows: dict[Node, Tensor], step: int, lift: Tensor | None) -> list[Partial]:
         """The best next steps of the whole beam that the gap allows."""
@@ -209,7 +215,6 @@ def _whole_text(spelled: bytes) -> str | None:
         return None
 
 
-def _lift(left: Tensor, peeked: Tensor) -> Tensor:
-    """How much more worth trying each token is, in nats, once the text after the gap is in view."""
-    mixed = torch.logaddexp(peeked + math.log(PEEK_TRUST), left + math.log(1 - PEEK_TRUST))
-    return (mixed - left).nan_to_num(0.0, 0.0, 0.0)
+def _lift(left: Tensor, rehearsed: Tensor) -> Tensor:
+    """What to add to the left context's log probabilities to get an even mixture of the two."""
+    return (torch.logaddexp(left, rehearsed) - math.log(2) - left).nan_to_num(0.0, 0.0, 0.0)

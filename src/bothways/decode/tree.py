@@ -5,7 +5,7 @@ run yet, and turns those into one layout over its cache.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -36,16 +36,6 @@ class Node:
                 node.children[token] = Node(token, node, node.position + 1)
             node = node.children[token]
         return node
-
-    def peek(self, future: Sequence[int], distance: int) -> "Node":
-        """This node again, able to see tokens that start `distance` positions after it.
-
-        Its predictions lean toward what fits that future. They are a hint, never a probability.
-        """
-        node = self
-        for offset, token in enumerate(future):
-            node = Node(token, node, self.position + distance + offset, logprob=0.0)
-        return Node(self.token, node, self.position, logprob=0.0)
 
     def path(self) -> list["Node"]:
         nodes: list[Node] = [self]

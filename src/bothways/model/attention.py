@@ -80,7 +80,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    plan: Plan,
+    plan: Plan | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -88,6 +88,8 @@ def attend(
     s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
+    if plan is None:
+        raise TypeError("forward keywords do not reach its attention layers")
     layer = len(plan.windows)
     plan.windows.append(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

@@ -7,17 +7,26 @@ import torch
 from torch import Tensor
 
 from bothways import layout
-from bothways.errors import first_line
+from bothways.errors import BothwaysError, first_line
 from bothways.layout import Layout
 from bothways.model.attention import Plan, Segment
-from bothways.model.network import Network
+from bothways.model.network import NOT_A_NUMBER, Network
 
 # Steps of both signs, so that a bias by slot distance or a convolution over slots must show.
 SHUFFLE = [5, 2, 7, 0, 4, 1, 6, 3]
 
 
 def layout_refusal(network: Network, probe: list[int]) -> str | None:
-    """Why this model cannot run layouts, or None if it can. `probe` is any eight tokens."""
+    """Why this model cannot run layouts, or None if it can. `probe` is eight assorted tokens."""
+    half = len(probe) // 2
+    other_ending = probe[:half] + probe[half:][::-1]
+    with network.inferring():
+        native, other = network.run_plain([probe, other_ending], [range(len(probe))] * 2).split(len(probe))
+    if not native.isfinite().all():
+        raise BothwaysError(NOT_A_NUMBER)
+    if not _close(other[:half], native[:half], network):
+        raise BothwaysError(f"This {network.config.model_type} model sees later tokens; use a causal one.")
+
     causal = layout.tree(probe, range(len(probe)), range(-1, len(probe) - 1))
     order = torch.tensor(SHUFFLE)
     shuffled = Layout(
@@ -30,7 +39,6 @@ def layout_refusal(network: Network, probe: list[int]) -> str | None:
     )
     plan = Plan([Segment(causal), Segment(shuffled)])
     with network.inferring():
-        native = network.run_plain([probe], [range(len(probe))])
         try:
             in_order, out_of_order = network.run(plan).split(len(probe))
         except Exception as error:  # a model may fail in any way on an attention function it does not expect

@@ -1,58 +1,81 @@
 """From a hub name or a folder to a model and its tokenizer. No remote code, no pickles from a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from bothways.errors import BothwaysError, first_line
+from bothways.model.vocabulary import Vocabulary
+
+T = TypeVar("T")
 
 
 def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+    def read(**options: bool) -> tuple[Any, Any]:
+        safe = {"use_safetensors": True} if Path(name).is_dir() else {}
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, **options, **safe
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise BothwaysError(
+                f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
+                "use a checkpoint that was saved with its language-model head."
+            )
+        return model.eval(), _tokenizer(name, options)
+
+    model, tokenizer = _from_anywhere(name, read)
+    return model.to(device), tokenizer
+
+
+def load_vocabulary(name: str) -> Vocabulary:
+    """A model's tokens, without its weights."""
+    return _from_anywhere(
+        name,
+        lambda **options: Vocabulary(
+            _tokenizer(name, options), AutoConfig.from_pretrained(name, **options).get_text_config(decoder=True)
+        ),
+    )
+
+
+def _from_anywhere(name: str, read: Callable[..., T]) -> T:
+    def read_once(is_local: bool) -> T:
+        try:
+            with _quiet(progress=not (is_local or Path(name).is_dir())):
+                return read(trust_remote_code=False, local_files_only=is_local)
+        except BothwaysError:
+            raise
+        except Exception as error:  # transformers raises many kinds of error for a model it cannot use
+            raise _unusable(name, error) from error
+
     if Path(name).is_dir():
         _check_folder(Path(name))
-        return _read(name, device, dtype, use_safetensors=True)
+        return read_once(is_local=False)  # an adapter's base model may be on the hub
     try:
         validate_repo_id(name)
     except HFValidationError:
         raise _unknown(name) from None
     try:
         # A model that was downloaded once needs no network, and does not change under its user.
-        return _read(name, device, dtype, local_files_only=True)
+        return read_once(is_local=True)
     except BothwaysError:
         _check_hub(name)
-    return _read(name, device, dtype)
+    return read_once(is_local=False)
 
 
-def _read(name: str, device: torch.device, dtype: torch.dtype, **where: bool) -> tuple[Any, Any]:
-    options = {"trust_remote_code": False, "local_files_only": where.get("local_files_only", False)}
-    try:
-        with _quiet(progress=not where):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, output_loading_info=True, **options | where
-            )
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        model.to(device)
-    except torch.OutOfMemoryError:
-        raise BothwaysError(f"{name} does not fit on {device}; use a smaller model or --device cpu.") from None
-    except Exception as error:  # transformers raises many kinds of error for a folder it cannot use
-        raise _unusable(name, error) from error
-    if missing := sorted(report["missing_keys"]):
-        raise BothwaysError(
-            f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
-            "use a checkpoint that was saved with its language-model head."
-        )
+def _tokenizer(name: str, options: dict[str, bool]) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Without tokenizer files, transformers builds an empty tokenizer rather than failing.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise BothwaysError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained().")
-    return model.eval(), tokenizer
+    return tokenizer
 
 
 def _check_folder(folder: Path) -> None:

@@ -13,6 +13,8 @@ from bothways.errors import BothwaysError
 from bothways.model import attention
 from bothways.model.attention import Plan
 
+NOT_A_NUMBER = "The model's output is not a number; use --dtype float32, or check its weights."
+
 # Settings are swapped on the model for the length of a pass, and two Networks may share a model.
 _PASS_LOCK = threading.RLock()
 

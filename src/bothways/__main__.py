@@ -1,0 +1,5 @@
+"""python -m bothways"""
+
+from bothways.cli.app import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Instruments for looking at layouts and models."""

@@ -1,0 +1,96 @@
+"""Building the layout for a sample text, and describing it in plain data."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from bothways import layout, limits
+from bothways.decode.markup import UNDERSCORES, parse_spans, parse_template
+from bothways.decode.tree import Node, TokenTree
+from bothways.errors import BothwaysError
+from bothways.layout import Layout
+
+BOS = 0
+
+
+@dataclass
+class Labels:
+    """Numbers a text's tokens by how they read, which is all that a picture needs of them."""
+
+    split: Callable[[str], list[tuple[str, int, int]]]
+    names: list[str]
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        pieces = self.split(text)
+        _check_size(len(pieces))
+        self.names += dict.fromkeys(name for name, _, _ in pieces if name not in self.names[1:])
+        return [self.names.index(name, 1) for name, _, _ in pieces], [(start, end) for _, start, end in pieces]
+
+
+def describe_layout(text: str, kind: str | None, model: str | None) -> dict[str, Any]:
+    plain, spans = parse_spans(text)
+    if not plain.strip():
+        raise BothwaysError("The text is empty; give a few words.")
+    kind = kind or ("tree" if re.search(UNDERSCORES, text) else "anchored" if spans else "causal")
+    labels = Labels(_words if model is None else _tokens_of(model), ["BOS"])
+    built = _tree(text, labels) if kind == "tree" else _sequence(plain, spans, kind, labels)
+    _check_size(len(built))
+
+    targets = dict(zip(built.slots.tolist(), built.targets.tolist(), strict=True))
+    slots = [
+        {
+            "token": labels.names[token],
+            "position": int(built.positions[slot]),
+            "sees": built.sees[slot].nonzero()[:, 0].tolist(),
+            "predicts": labels.names[targets[slot]] if targets.get(slot, layout.NO_TARGET) >= 0 else None,
+        }
+        for slot, token in enumerate(built.tokens.tolist())
+    ]
+    return {"input": text, "kind": kind, "slots": slots}
+
+
+def _sequence(text: str, spans: list[tuple[int, int]], kind: str, labels: Labels) -> Layout:
+    tokens, offsets = labels.encode(text)
+    if kind == "causal":
+        return layout.causal(tokens, BOS)
+    if not spans:
+        raise BothwaysError(f"The {kind} layout needs something to predict; mark it as [[words]].")
+    given = {i for i, (start, end) in enumerate(offsets) if not any(start < b and a < end for a, b in spans)}
+    return layout.conditional(tokens, given, BOS, anchored=kind == "anchored")
+
+
+def _tree(text: str, labels: Labels) -> Layout:
+    template = parse_template(text)
+    if any(gap.pattern is not None for gap in template.gaps):
+        raise BothwaysError("A tree is drawn for listed candidates; write each gap like ___{cat|dog}.")
+    _check_size(prod(len(gap.options) for gap in template.gaps))
+    tree = TokenTree(BOS)
+    texts = (template.render(fills)[0] for fills in product(*(gap.options for gap in template.gaps)))
+    ends: list[Node] = [tree.root.extend(labels.encode(filled)[0]) for filled in texts]
+    tree.read(ends, lambda *unused: None)
+    return tree.next_segment(limits.DRAWN_SLOTS + 1)[1].layout
+
+
+def _words(text: str) -> list[tuple[str, int, int]]:
+    return [(match[0], *match.span()) for match in re.finditer(r"\S+", text)]
+
+
+def _tokens_of(model: str) -> Callable[[str], list[tuple[str, int, int]]]:
+    from bothways.model.loading import load_vocabulary
+
+    vocabulary = load_vocabulary(model)
+
+    def split(text: str) -> list[tuple[str, int, int]]:
+        spelled = vocabulary.encode(text)
+        names = (vocabulary.pieces[token].decode(errors="backslashreplace").replace(" ", "␣") for token in spelled.tokens)
+        return list(zip(names, spelled.starts, spelled.ends, strict=True))
+
+    return split
+
+
+def _check_size(slots: int) -> None:
+    if slots > limits.DRAWN_SLOTS:
+        raise BothwaysError(f"The layout has over {limits.DRAWN_SLOTS} slots, too many to draw; use a shorter text.")

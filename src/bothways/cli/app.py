@@ -1,0 +1,68 @@
+"""The `bothways` command, and the one place where an error becomes a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from io import TextIOWrapper
+from typing import Annotated
+
+import typer
+
+from bothways import __version__
+from bothways.cli.evaluate import evaluate
+from bothways.cli.fill import GAP_FORMS, fill
+from bothways.cli.inspect import inspect
+from bothways.cli.score import score
+from bothways.errors import BothwaysError, first_line
+from bothways.report.text import visible
+
+BAD_INPUT = 2  # 1 is for a run that finished with some failed rows
+INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
+app.command(epilog=GAP_FORMS)(fill)
+app.command()(score)
+app.command("eval")(evaluate)
+app.add_typer(inspect, name="inspect")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bothways {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fill gaps and score words from both sides, with any causal language model."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # Results are UTF-8 whatever the locale, and CSV brings its own line endings.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return int(app(arguments, prog_name="bothways", standalone_mode=False) or 0)
+    except BothwaysError as error:
+        return _refuse(str(error))
+    except typer.TyperException as error:
+        message = getattr(error, "format_message", error.__str__)()
+        command = getattr(getattr(error, "ctx", None), "command_path", "bothways")
+        return _refuse(f"{' '.join(message.split())} See `{command} --help`.")
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except OSError as error:
+        return _refuse(f"{error.strerror or first_line(error)}; free some space or mend the path, and run it again.")
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "memory" in str(error)):
+            raise
+        return _refuse("Out of memory; lower --window, --effort or -n, or use a smaller model.")
+
+
+def _refuse(message: str) -> int:
+    print(f"error: {visible(message)}", file=sys.stderr)
+    return BAD_INPUT

@@ -1,0 +1,31 @@
+"""The model that a command line asks for."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bothways import limits
+from bothways.cli.messages import Messages
+
+if TYPE_CHECKING:
+    from bothways.language_model import LanguageModel
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    name: str
+    device: str | None
+    dtype: str | None
+    window: int | None
+
+    def __post_init__(self) -> None:
+        if self.window is not None:
+            limits.check_range("window", self.window, limits.SMALLEST_WINDOW, limits.TEXT_CHARACTERS)
+
+    def load(self, messages: Messages) -> "LanguageModel":
+        with messages.waiting("starting PyTorch"):
+            from bothways.language_model import load
+
+        model = load(self.name, device=self.device, dtype=self.dtype, window=self.window)
+        if (refusal := model._decoder.network.refusal) is not None:
+            messages.say(f"This model cannot run layouts ({refusal}), so it uses slower plain passes.")
+        return model

@@ -1,0 +1,156 @@
+"""What `fill` and `score` have in common: rows in, results out, and no work lost to one bad row."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TextIO, TypeVar
+
+from bothways.cli.messages import Messages, Status
+from bothways.cli.model_choice import ModelChoice
+from bothways.cli.writers import SCORE_COLUMNS, CsvWriter, Entry, HtmlWriter, JsonWriter, TableWriter, Writer
+from bothways.data.batches import batches
+from bothways.data.lines import STANDARD_INPUT
+from bothways.data.output import OutputFile
+from bothways.data.reading import OpenSource, Source, count_rows, extension, open_source
+from bothways.data.rows import Row, find_column
+from bothways.errors import BothwaysError, attempt
+from bothways.results import FillResult, ScoreResult
+
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
+
+Request = TypeVar("Request")
+Outcome = FillResult | ScoreResult | BothwaysError
+
+OUTPUT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".html": "html", ".htm": "html"}
+
+
+@dataclass(frozen=True)
+class Work(Generic[Request]):
+    """What a command does with a row. `read` needs no model, so it can refuse bad input at once."""
+
+    read: Callable[[Row], Request]
+    run: Callable[["Decoder", Iterable[Request | BothwaysError]], Iterator[Outcome]]
+    csv_columns: list[str]
+
+
+@dataclass
+class Tally:
+    expected: int | None = None
+    results: int = 0
+    failures: int = 0
+
+
+def choose_input(text: str | None, path: str | None, how: Source) -> str | Source:
+    """The text on the command line, the named file, or whatever is piped in."""
+    if text is not None and path is not None:
+        raise BothwaysError("There is both a text and --input; give one of them.")
+    if text is not None and text != STANDARD_INPUT:
+        if how != Source():
+            raise BothwaysError("Column and file options need a file; give it with --input.")
+        return text
+    if text is None and path is None and sys.stdin.isatty():
+        raise BothwaysError("There is no input; give a text in quotes, or a file with --input.")
+    return how if path is None else replace(how, path=path)
+
+
+def choose_output(path: Path | None, as_json: bool, as_csv: bool, given: str | Source) -> dict[Path | None, str]:
+    """The format for the output file, and under None the one for standard output."""
+    if as_json and as_csv:
+        raise BothwaysError("There is both --json and --csv; give one of them.")
+    printed: dict[Path | None, str] = {None: "json"} if as_json else {None: "csv"} if as_csv else {}
+    if path is None:
+        return printed or {None: "table"}
+    if extension(path.name) not in OUTPUT_FORMATS:
+        raise BothwaysError(f"Cannot tell a format from {path}; end its name with .jsonl, .csv, .tsv or .html.")
+    if isinstance(given, Source) and path.exists() and Path(given.path).exists() and path.samefile(given.path):
+        raise BothwaysError(f"{path} is the input too; name another file for --output.")
+    return printed | {path: OUTPUT_FORMATS[extension(path.name)]}
+
+
+def run(work: Work[Request], given: str | Source, outputs: dict[Path | None, str], model: ModelChoice) -> int:
+    """Returns the exit status."""
+    messages, tally = Messages(), Tally()
+    column = "text" if isinstance(given, str) else given.columns[0]
+    with ExitStack() as stack:
+        if isinstance(given, str):
+            source = OpenSource("text", iter([Row(1, 1, {column: given})]))
+        else:
+            source = stack.enter_context(open_source(given, messages.say))
+        is_single = isinstance(given, str) or (source.format == "text" and not given.by_line)
+        head = list(islice(source.rows, 1))
+        if not head:
+            raise BothwaysError("The input has a header and no rows; add some.")
+        if is_single:
+            work.read(head[0])
+        elif isinstance(given, Source):
+            tally.expected = count_rows(given)
+
+        writers = [
+            stack.enter_context(_writing(path, kind, work, source, is_single, tally, messages))
+            for path, kind in outputs.items()
+        ]
+        decoder = model.load(messages)._decoder
+
+        def status() -> Status:
+            if is_single:
+                return "steps", decoder.meter.done, decoder.meter.total
+            return "rows", tally.results + tally.failures, tally.expected
+
+        shares_screen = None in outputs and sys.stdout.isatty()
+        with messages.progress(status):
+            for batch in batches(chain(head, source.rows)):
+                outcomes = work.run(decoder, (attempt(work.read, row) for row in batch))
+                for row, outcome in zip(batch, outcomes, strict=True):
+                    if isinstance(outcome, BothwaysError):
+                        if is_single:
+                            raise outcome
+                        messages.say(f"{row.place}: {outcome}")
+                    with messages.paused() if shares_screen else nullcontext():
+                        _write(writers, _entry(row, column, outcome), tally)
+    if tally.failures:
+        messages.say(f"{tally.failures:,} of {tally.failures + tally.results:,} rows failed.")
+    return 1 if tally.failures else 0
+
+
+def _entry(row: Row, column: str, outcome: Outcome) -> Entry:
+    name = find_column(column, row.fields)
+    if name is None or not isinstance(row.fields[name], str):
+        return Entry(row.number, row.raw, row.fields, outcome)
+    return Entry(row.number, row.fields[name], {key: row.fields[key] for key in row.fields if key != name}, outcome)
+
+
+def _write(writers: list[Writer], entry: Entry, tally: Tally) -> None:
+    for writer in writers:
+        writer.write(entry)
+        writer.stream.flush()
+    if isinstance(entry.outcome, BothwaysError):
+        tally.failures += 1
+    else:
+        tally.results += 1
+
+
+@contextmanager
+def _writing(
+    path: Path | None, kind: str, work: Work[Request], source: OpenSource, is_single: bool, tally: Tally, messages: Messages
+) -> Iterator[Writer]:
+    def writer_on(stream: TextIO) -> Writer:
+        if kind in ("csv", "tsv"):
+            return CsvWriter(stream, work.csv_columns, "," if kind == "csv" else "\t", source.format == "jsonl")
+        if kind == "html":
+            return HtmlWriter(stream, has_legend=work.csv_columns == SCORE_COLUMNS)
+        return JsonWriter(stream) if kind == "json" else TableWriter(stream, has_headings=not is_single)
+
+    file = None if path is None else OutputFile(path)
+    finished = False
+    try:
+        writer = writer_on(sys.stdout if file is None else file.stream)
+        yield writer
+        writer.close()
+        finished = True
+    finally:
+        if file and (note := file.finish(finished=finished, results=tally.results, failures=tally.failures)):
+            messages.say(note)

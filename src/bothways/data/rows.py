@@ -1,0 +1,63 @@
+"""One input of a file, and finding a column by the name that a user gave."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from bothways.errors import BothwaysError, suggest
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # from 1, not counting headers and blank lines
+    line: int  # where it starts in the file
+    fields: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why it could not be read
+    raw: str = ""  # what stood there instead
+
+    @property
+    def place(self) -> str:
+        return f"row {self.number}" + (f" (line {self.line})" if self.line != self.number else "")
+
+    def text(self, column: str) -> str:
+        if self.problem is not None:
+            raise BothwaysError(self.problem)
+        name = find_column(column, self.fields)
+        if name is None:
+            raise BothwaysError(f"The row has no {column!r} field; add it.")
+        value = self.fields[name]
+        if not isinstance(value, str):
+            raise BothwaysError(f"The {column!r} field is {_json_type(value)}, not text; give a quoted string.")
+        return value
+
+    def label(self, column: str) -> str:
+        """A short field without its outer spaces. JSON may hold one as a number."""
+        value = self.fields.get(find_column(column, self.fields) or column)
+        return str(value) if type(value) in (int, float) else self.text(column).strip()
+
+    def optional_text(self, column: str) -> str:
+        """A field that may be missing or null, as an item's context often is."""
+        name = find_column(column, self.fields)
+        return "" if name is None or self.fields[name] is None else self.text(column)
+
+
+def find_column(wanted: str, names: Iterable[str]) -> str | None:
+    """The exact name if it is there, and otherwise one that differs only in case or outer spaces."""
+    names = list(names)
+    if wanted in names:
+        return wanted
+    return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
+
+
+def missing_column(source: str, wanted: str, names: Iterable[str]) -> BothwaysError:
+    names = list(names)
+    listed = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
+    return BothwaysError(
+        f"{source} has no column {wanted!r}{suggest(wanted, names)}; its columns are {listed}. "
+        "Rename one, or name it with the matching column option."
+    )
+
+
+def _json_type(value: Any) -> str:
+    kinds = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
+    return kinds.get(type(value), "a number")

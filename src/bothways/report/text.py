@@ -1,0 +1,25 @@
+"""Making users' text safe to show."""
+
+import re
+
+# Control characters move a terminal's cursor, direction overrides reorder a line, and a lone
+# surrogate cannot be written at all.
+UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str, keep: str = "") -> str:
+    """The text with each unsafe character written as its escape, except for those in `keep`."""
+    return UNSAFE.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+
+
+def stretches(text: str, offsets: list[list[int]], context: int) -> list[tuple[str, bool]]:
+    """The text in order as (piece, is one of the offsets), with long unmarked pieces cut in the middle."""
+    pieces, at = [], 0
+    for start, end in [*offsets, [len(text), len(text)]]:
+        between = text[at:start]
+        if len(between) > 3 * context:
+            is_first, is_last = not pieces, len(pieces) == 2 * len(offsets)
+            between = ("" if is_first else between[:context]) + "…" + ("" if is_last else between[-context:])
+        pieces += [(between, False), (text[start:end], True)]
+        at = end
+    return pieces[:-1]

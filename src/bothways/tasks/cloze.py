@@ -1,0 +1,24 @@
+"""Cloze: restore the words that were cut from a text."""
+
+from bothways.data.rows import Row
+from bothways.decode.markup import parse_template
+from bothways.errors import BothwaysError
+from bothways.tasks.task import Example, Task
+
+
+def _read(row: Row) -> Example:
+    template = parse_template(row.text("text"))
+    if len(template.gaps) > 1:
+        raise BothwaysError(f"The text has {len(template.gaps)} gaps; a cloze item has one.")
+    if not (answer := row.label("answer")):
+        raise BothwaysError("The answer is empty; give the words that were cut.")
+    return Example(template, answer)
+
+
+CLOZE = Task(
+    "cloze",
+    ("text", "answer"),
+    _read,
+    {"exact_match": 1, "top5": 5},
+    "a JSONL or CSV file with a text that has one gap, and its answer",
+)

@@ -1,0 +1,28 @@
+"""WinoGrande (Sakaguchi et al. 2019): which of two options does a sentence's blank stand for?"""
+
+from bothways import limits
+from bothways.data.rows import Row
+from bothways.decode import gaps
+from bothways.decode.markup import Template
+from bothways.errors import BothwaysError
+from bothways.tasks.task import Example, Task
+
+
+def _read(row: Row) -> Example:
+    sentence, answer = row.text("sentence"), row.label("answer").removesuffix(".0")
+    options = [row.label("option1"), row.label("option2")]
+    limits.check_text(sentence + "".join(options))
+    if sentence.count("_") != 1:
+        raise BothwaysError("The sentence needs exactly one _; mark its blank with one.")
+    if answer not in ("1", "2") or not all(options):
+        raise BothwaysError("The row needs two options and an answer of 1 or 2; use a split that has answers.")
+    return Example(Template(sentence, tuple(sentence.split("_")), (gaps.choice(options),)), options[int(answer) - 1])
+
+
+WINOGRANDE = Task(
+    "winogrande",
+    ("sentence", "option1", "option2", "answer"),
+    _read,
+    {"accuracy": 1},
+    "dev.jsonl from winogrande.allenai.org, or any file with sentence, option1, option2 and answer",
+)
