@@ -29,7 +29,12 @@ __all__ = [
 ]
 
 # PyTorch takes seconds to import, which `bothways --help` must not wait for.
-_HOMES = {"BothwaysError": "errors", "evaluate": "evaluation", "LanguageModel": "language_model", "load": "language_model"}
+_HOMES = {
+    "BothwaysError": "errors",
+    "evaluate": "evaluation",
+    "LanguageModel": "language_model",
+    "load": "language_model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from bothways import __version__
+from bothways.decode.batch import fill_all
 from bothways.decode.markup import Template
 from bothways.errors import BothwaysError
-from bothways.decode.batch import fill_all
 from bothways.language_model import LanguageModel, load
 from bothways.results import EvalResult, FillResult
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
@@ -56,7 +56,9 @@ def measure(
         for prefix in ("", "left_"):
             outcome = next(outcomes)
             # A search that finds nothing has got the example wrong. White space at the end is invisible.
-            fills = [fill.gaps[0].rstrip() for fill in outcome.fills] if isinstance(outcome, FillResult) else []
+            fills = (
+                [fill.gaps[0].rstrip() for fill in outcome.fills] if isinstance(outcome, FillResult) else []
+            )
             for name, depth in task.metrics.items():
                 hits[prefix + name] += example.answer.rstrip() in fills[:depth]
         on_example()

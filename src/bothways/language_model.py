@@ -87,7 +87,9 @@ class LanguageModel:
     ) -> Iterator[FillResult | BothwaysError]:
         """`fill` for each text, in order, in shared passes. errors="return" yields a bad text's error."""
         settings = FillSettings(**options)
-        templates = (attempt(read_template, "" if text is None else text, settings) for text in _several(texts))
+        templates = (
+            attempt(read_template, "" if text is None else text, settings) for text in _several(texts)
+        )
         return _handled(fill_all(self._decoder, templates, settings), errors)
 
     @overload
@@ -153,12 +155,16 @@ def load(
     """
     if isinstance(model, str | os.PathLike):
         if tokenizer is not None:
-            raise BothwaysError("A named model brings its own tokenizer; pass a loaded model with yours, or omit it.")
+            raise BothwaysError(
+                "A named model brings its own tokenizer; pass a loaded model with yours, or omit it."
+            )
         name, place = os.path.expanduser(model), choose_device(device)  # noqa: PTH111 (a hub name is no path)
         model, tokenizer = load_pretrained(name, place, choose_dtype(dtype, place))
         pack_linear_layers(model)
     elif not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
-        raise BothwaysError(f"Cannot use a {type(model).__name__}; pass a name, or an AutoModelForCausalLM model.")
+        raise BothwaysError(
+            f"Cannot use a {type(model).__name__}; pass a name, or an AutoModelForCausalLM model."
+        )
     elif tokenizer is None:
         raise BothwaysError("A loaded model needs its tokenizer; call bothways.load(model, tokenizer).")
     elif device is not None or dtype is not None:

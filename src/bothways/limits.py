@@ -23,7 +23,9 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
 
 def check_text(text: str) -> None:
     if not isinstance(text, str):
-        raise BothwaysError(f"Expected a string, got {type(text).__name__}; pass one text, or several to fill_many or score_many.")
+        raise BothwaysError(
+            f"Expected a string, got {type(text).__name__}; for several texts use fill_many or score_many."
+        )
     if len(text) > TEXT_CHARACTERS:
         raise BothwaysError(
             f"The text has {len(text):,} characters and the limit is {TEXT_CHARACTERS:,}; "

@@ -48,7 +48,9 @@ class FillSettings:
         if self.max_tokens is not None:
             limits.check_range("max-tokens", self.max_tokens, 1, limits.GAP_TOKENS)
         if self.seed is not None and not self.sample:
-            raise BothwaysError("A seed changes nothing in a search for the best fills; add --sample, or drop it.")
+            raise BothwaysError(
+                "A seed changes nothing in a search for the best fills; add --sample, or drop it."
+            )
         if self.gap is not None and (not self.gap.strip() or "\\" in self.gap):
             raise BothwaysError("The gap marker is blank or has a backslash; use one such as [MASK] or _.")
 

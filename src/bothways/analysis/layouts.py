@@ -27,7 +27,9 @@ class Labels:
         pieces = self.split(text)
         _check_size(len(pieces))
         self.names += dict.fromkeys(name for name, _, _ in pieces if name not in self.names[1:])
-        return [self.names.index(name, 1) for name, _, _ in pieces], [(start, end) for _, start, end in pieces]
+        return [self.names.index(name, 1) for name, _, _ in pieces], [
+            (start, end) for _, start, end in pieces
+        ]
 
 
 def describe_layout(text: str, kind: str | None, model: str | None) -> dict[str, Any]:
@@ -85,7 +87,10 @@ def _tokens_of(model: str) -> Callable[[str], list[tuple[str, int, int]]]:
 
     def split(text: str) -> list[tuple[str, int, int]]:
         spelled = vocabulary.encode(text)
-        names = (vocabulary.pieces[token].decode(errors="backslashreplace").replace(" ", "␣") for token in spelled.tokens)
+        names = (
+            vocabulary.pieces[token].decode(errors="backslashreplace").replace(" ", "␣")
+            for token in spelled.tokens
+        )
         return list(zip(names, spelled.starts, spelled.ends, strict=True))
 
     return split
@@ -93,4 +98,6 @@ def _tokens_of(model: str) -> Callable[[str], list[tuple[str, int, int]]]:
 
 def _check_size(slots: int) -> None:
     if slots > limits.DRAWN_SLOTS:
-        raise BothwaysError(f"The layout has over {limits.DRAWN_SLOTS} slots, too many to draw; use a shorter text.")
+        raise BothwaysError(
+            f"The layout has over {limits.DRAWN_SLOTS} slots, too many to draw; use a shorter text."
+        )

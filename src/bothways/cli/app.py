@@ -19,7 +19,11 @@ from bothways.report.text import visible
 BAD_INPUT = 2  # 1 is for a run that finished with some failed rows
 INTERRUPTED = 130
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 app.command(epilog=GAP_FORMS)(fill)
 app.command()(score)
 app.command("eval")(evaluate)
@@ -34,7 +38,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Fill gaps and score words from both sides, with any causal language model."""
 
@@ -52,11 +58,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         message = getattr(error, "format_message", error.__str__)()
         command = getattr(getattr(error, "ctx", None), "command_path", "bothways")
-        return _refuse(f"{' '.join(message.split())} See `{command} --help`.")
+        return _refuse(f"{' '.join(message.split()).rstrip('.')}. See `{command} --help`.")
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except OSError as error:
-        return _refuse(f"{error.strerror or first_line(error)}; free some space or mend the path, and run it again.")
+        return _refuse(
+            f"{error.strerror or first_line(error)}; free some space or mend the path, and run it again."
+        )
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or "memory" in str(error)):
             raise

@@ -37,7 +37,9 @@ def evaluate(
 
     done: list[None] = []
     with messages.progress(lambda: ("examples", len(done), len(examples))):
-        result = measure(chosen, loaded, examples, settings, {"data": str(data), "limit": limit}, lambda: done.append(None))
+        result = measure(
+            chosen, loaded, examples, settings, {"data": str(data), "limit": limit}, lambda: done.append(None)
+        )
     for problem in result.skipped:
         messages.say(problem)
     if as_json:

@@ -60,5 +60,7 @@ def fill(
     how = Source(columns=(column,), by_line=lines, format=input_format, encoding=encoding)
     given = pipeline.choose_input(text, input_path, how)
     outputs = pipeline.choose_output(output, as_json, as_csv, given)
-    work = pipeline.Work(lambda row: read_template(row.text(column), settings, prefix or "", suffix or ""), run, FILL_COLUMNS)
+    work = pipeline.Work(
+        lambda row: read_template(row.text(column), settings, prefix or "", suffix or ""), run, FILL_COLUMNS
+    )
     raise Exit(pipeline.run(work, given, outputs, ModelChoice(model, device, dtype, window)))

@@ -7,7 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import Event, Thread
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from bothways.report.text import visible
 
@@ -45,8 +52,16 @@ class Messages:
         """Show `status` as a bar in a terminal, and as an occasional line anywhere else."""
         finished = Event()
         if self._console.is_terminal:
-            columns = (SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False, refresh_per_second=4)
+            columns = (
+                SpinnerColumn(),
+                TextColumn("{task.description}"),
+                BarColumn(),
+                TimeElapsedColumn(),
+                TimeRemainingColumn(),
+            )
+            self._bar = Progress(
+                *columns, console=self._console, transient=True, redirect_stdout=False, refresh_per_second=4
+            )
             self._bar.start()
         watcher = Thread(target=self._watch, args=(status, finished), daemon=True)
         watcher.start()

@@ -25,7 +25,15 @@ if TYPE_CHECKING:
 Request = TypeVar("Request")
 Outcome = FillResult | ScoreResult | BothwaysError
 
-OUTPUT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".html": "html", ".htm": "html"}
+OUTPUT_FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".html": "html",
+    ".htm": "html",
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,9 @@ def choose_input(text: str | None, path: str | None, how: Source) -> str | Sourc
     return how if path is None else replace(how, path=path)
 
 
-def choose_output(path: Path | None, as_json: bool, as_csv: bool, given: str | Source) -> dict[Path | None, str]:
+def choose_output(
+    path: Path | None, as_json: bool, as_csv: bool, given: str | Source
+) -> dict[Path | None, str]:
     """The format for the output file, and under None the one for standard output."""
     if as_json and as_csv:
         raise BothwaysError("There is both --json and --csv; give one of them.")
@@ -65,8 +75,15 @@ def choose_output(path: Path | None, as_json: bool, as_csv: bool, given: str | S
     if path is None:
         return printed or {None: "table"}
     if extension(path.name) not in OUTPUT_FORMATS:
-        raise BothwaysError(f"Cannot tell a format from {path}; end its name with .jsonl, .csv, .tsv or .html.")
-    if isinstance(given, Source) and path.exists() and Path(given.path).exists() and path.samefile(given.path):
+        raise BothwaysError(
+            f"Cannot tell a format from {path}; end its name with .jsonl, .csv, .tsv or .html."
+        )
+    if (
+        isinstance(given, Source)
+        and path.exists()
+        and Path(given.path).exists()
+        and path.samefile(given.path)
+    ):
         raise BothwaysError(f"{path} is the input too; name another file for --output.")
     return printed | {path: OUTPUT_FORMATS[extension(path.name)]}
 
@@ -120,7 +137,9 @@ def _entry(row: Row, column: str, outcome: Outcome) -> Entry:
     name = find_column(column, row.fields)
     if name is None or not isinstance(row.fields[name], str):
         return Entry(row.number, row.raw, row.fields, outcome)
-    return Entry(row.number, row.fields[name], {key: row.fields[key] for key in row.fields if key != name}, outcome)
+    return Entry(
+        row.number, row.fields[name], {key: row.fields[key] for key in row.fields if key != name}, outcome
+    )
 
 
 def _write(writers: list[Writer], entry: Entry, tally: Tally) -> None:
@@ -135,11 +154,19 @@ def _write(writers: list[Writer], entry: Entry, tally: Tally) -> None:
 
 @contextmanager
 def _writing(
-    path: Path | None, kind: str, work: Work[Request], source: OpenSource, is_single: bool, tally: Tally, messages: Messages
+    path: Path | None,
+    kind: str,
+    work: Work[Request],
+    source: OpenSource,
+    is_single: bool,
+    tally: Tally,
+    messages: Messages,
 ) -> Iterator[Writer]:
     def writer_on(stream: TextIO) -> Writer:
         if kind in ("csv", "tsv"):
-            return CsvWriter(stream, work.csv_columns, "," if kind == "csv" else "\t", source.format == "jsonl")
+            return CsvWriter(
+                stream, work.csv_columns, "," if kind == "csv" else "\t", source.format == "jsonl"
+            )
         if kind == "html":
             return HtmlWriter(stream, has_legend=work.csv_columns == SCORE_COLUMNS)
         return JsonWriter(stream) if kind == "json" else TableWriter(stream, has_headings=not is_single)

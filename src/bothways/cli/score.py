@@ -11,8 +11,12 @@ from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, Punctuation, ScoreS
 
 def score(
     text: Annotated[str | None, Argument(help="Text to score. Double square brackets mark a span.")] = None,
-    left_only: Annotated[bool, Option("--left-only", help="Skip the two-sided estimate. Far faster.")] = False,
-    spans_only: Annotated[bool, Option("--spans-only", help="Score the marked spans and nothing else.")] = False,
+    left_only: Annotated[
+        bool, Option("--left-only", help="Skip the two-sided estimate. Far faster.")
+    ] = False,
+    spans_only: Annotated[
+        bool, Option("--spans-only", help="Score the marked spans and nothing else.")
+    ] = False,
     context: Annotated[str | None, Option(help="Text that comes first and is not scored.")] = None,
     punctuation: Annotated[Punctuation, Option(help="With its word, or in rows of its own.")] = "attach",
     word_ending: Annotated[bool, Option(help="Count the chance that a word ends where it does.")] = True,
@@ -27,7 +31,8 @@ def score(
         str | None, Option(help="A column that comes first and is not scored.", rich_help_panel=options.FILES)
     ] = None,
     target_column: Annotated[
-        str | None, Option(help="A column with the only word or phrase to score.", rich_help_panel=options.FILES)
+        str | None,
+        Option(help="A column with the only word or phrase to score.", rich_help_panel=options.FILES),
     ] = None,
     lines: options.Lines = False,
     input_format: options.Format = None,
@@ -45,14 +50,18 @@ def score(
     from bothways.data.rows import Row
     from bothways.decode.words import Passage, read_passage
 
-    settings = ScoreSettings(left_only, spans_only or target_column is not None, punctuation, word_ending, markup, effort)
+    settings = ScoreSettings(
+        left_only, spans_only or target_column is not None, punctuation, word_ending, markup, effort
+    )
     if context is not None and context_column is not None:
         raise BothwaysError("There is both --context and --context-column; give one of them.")
 
     def read(row: Row) -> Passage:
         marked = row.text(column)
         before = context or "" if context_column is None else row.optional_text(context_column)
-        return read_passage(marked, settings, before, None if target_column is None else row.label(target_column))
+        return read_passage(
+            marked, settings, before, None if target_column is None else row.label(target_column)
+        )
 
     def run(decoder: Any, passages: Any) -> Any:
         from bothways.decode.batch import score_all

@@ -81,7 +81,9 @@ class CsvWriter(Writer):
             self._csv.writerow(map(_cell, self._header))
         for entry in self._held:
             shared = _renamed(entry.fields, self._own)
-            shared["other_fields"] = {name: shared[name] for name in shared if name not in self._header} or None
+            shared["other_fields"] = {
+                name: shared[name] for name in shared if name not in self._header
+            } or None
             is_repeated = isinstance(entry.outcome, ScoreResult) and len(entry.input) > LONGEST_REPEATED_INPUT
             shared |= {"item": entry.number, "input": "" if is_repeated else entry.input}
             for line in _long_lines(entry.outcome):
@@ -96,7 +98,9 @@ class HtmlWriter(Writer):
 
     def write(self, entry: Entry) -> None:
         outcome = entry.outcome
-        body = html.failure(entry.input, str(outcome)) if isinstance(outcome, BothwaysError) else outcome._html()
+        body = (
+            html.failure(entry.input, str(outcome)) if isinstance(outcome, BothwaysError) else outcome._html()
+        )
         self.stream.write(html.section(body, {"item": entry.number} | _renamed(entry.fields, ["item"])))
 
     def close(self) -> None:
@@ -144,7 +148,13 @@ def _long_lines(outcome: FillResult | ScoreResult | BothwaysError) -> Iterator[d
     elif isinstance(outcome, FillResult):
         for rank, fill in enumerate(outcome.fills, 1):
             gaps = fill.gaps[0] if len(fill.gaps) == 1 else fill.gaps
-            yield {"rank": rank, "text": fill.text, "gaps": gaps, "logprob": fill.logprob, "probability": fill.probability}
+            yield {
+                "rank": rank,
+                "text": fill.text,
+                "gaps": gaps,
+                "logprob": fill.logprob,
+                "probability": fill.probability,
+            }
     else:
         for index, word in enumerate(outcome.words):
             yield asdict(word) | {"kind": "word", "word_index": index, "both_kind": outcome.both_kind}

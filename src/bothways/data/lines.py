@@ -91,18 +91,22 @@ class Lines:
                 cast(BinaryIO, stream), encoding or _encoding_of(head), errors="surrogateescape", newline=""
             )
         except LookupError:
-            raise BothwaysError(f"Unknown encoding {encoding!r}; name one such as utf-8, cp1252 or shift_jis.") from None
+            raise BothwaysError(
+                f"Unknown encoding {encoding!r}; name one such as utf-8, cp1252 or shift_jis."
+            ) from None
 
     def _read_line(self) -> str:
         try:
             return self._stream.readline(LONGEST_LINE + 1)
         except UnicodeError:
-            raise BothwaysError(f"{self.name} is not {self._stream.encoding} text; save it as UTF-8.") from None
+            raise BothwaysError(
+                f"{self.name} is not {self._stream.encoding} text; save it as UTF-8."
+            ) from None
         except (OSError, EOFError, zlib.error) as error:
             raise self._damaged(error) from None
 
     def _repaired(self, line: str) -> str:
-        """Read what Excel calls CSV on Windows. In a file that has shown itself to be UTF-8, a bad line stays bad."""
+        """Read what Excel saves on Windows. Once a file has shown itself as UTF-8, a bad line stays bad."""
         if line.isascii() or not self._may_be_western:
             return line
         if not UNDECODED.search(line):
@@ -114,10 +118,14 @@ class Lines:
         if UNDECODED.search(western) or NOT_WESTERN.search(western):
             if self._has_warned:
                 return line
-            raise BothwaysError(f"{self.name} is not UTF-8; save it as UTF-8, or name its encoding with --encoding.")
+            raise BothwaysError(
+                f"{self.name} is not UTF-8; save it as UTF-8, or name its encoding with --encoding."
+            )
         if not self._has_warned:
             self._has_warned = True
-            self._warn(f"{self.name} is not UTF-8, so it is read as Windows-1252; if that is wrong, use --encoding.")
+            self._warn(
+                f"{self.name} is not UTF-8, so it is read as Windows-1252; if that is wrong, use --encoding."
+            )
         return western
 
     def _binary(self) -> BothwaysError:

@@ -14,11 +14,15 @@ class OutputFile:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()  # through a link, so that the link survives
         if self.path.exists() and not self.path.is_file():
-            raise BothwaysError(f"{path} is not a plain file; name one for --output, or redirect standard output.")
+            raise BothwaysError(
+                f"{path} is not a plain file; name one for --output, or redirect standard output."
+            )
         self._working = _unused(self.path, "partial") if self.path.exists() else self.path
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         try:
-            self.stream: TextIO = opener(self._working, "xt", encoding="utf-8", errors="backslashreplace", newline="")
+            self.stream: TextIO = opener(
+                self._working, "xt", encoding="utf-8", errors="backslashreplace", newline=""
+            )
         except OSError as error:
             raise BothwaysError(f"Cannot write {path}: {error.strerror}; check its folder.") from None
 

@@ -57,13 +57,17 @@ def open_source(source: Source, warn: Callable[[str], None] = lambda _: None) ->
 
         kind = source.format or _format_of(source, head[-1][1])
         if kind != "text" and source.by_line:
-            raise BothwaysError(f"{file.name} is {kind.upper()}, and --lines is for plain text; drop it, or add --format text.")
+            raise BothwaysError(
+                f"{file.name} is {kind.upper()}, and --lines is for text; drop it, or add --format text."
+            )
         if kind == "jsonl":
             rows = json_rows(file.name, lines, source.columns)
         elif kind != "text":
             rows = table_rows(file.name, lines, source.columns, "," if kind == "csv" else "\t")
         elif source.columns != ("text",):
-            raise BothwaysError(f"{file.name} is plain text and has no columns; use CSV or JSONL, or name its --format.")
+            raise BothwaysError(
+                f"{file.name} is plain text and has no columns; use CSV or JSONL, or name its --format."
+            )
         else:
             rows = _line_rows(lines) if source.by_line else iter([_document(file.name, lines)])
         yield OpenSource(kind, rows)
@@ -97,7 +101,9 @@ def _format_of(source: Source, first_line: str) -> Format:
     header = header_in(first_line, source.columns[0])
     if header is None:
         return "text"
-    could_be_prose = header.delimiter != "\t" and (header.is_spaced or ", " in first_line or len(header.names) == 1)
+    could_be_prose = header.delimiter != "\t" and (
+        header.is_spaced or ", " in first_line or len(header.names) == 1
+    )
     return "text" if could_be_prose and source.columns == ("text",) else "csv"
 
 

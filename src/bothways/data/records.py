@@ -30,7 +30,9 @@ def json_rows(source: str, lines: Numbered, columns: Sequence[str]) -> Iterator[
     if not head:
         raise BothwaysError(f"{source} is empty; give one JSON object a line.")
     if all(row.problem for row in head):
-        raise BothwaysError(f"{source} is not JSONL; give one JSON object a line, or name its format with --format.")
+        raise BothwaysError(
+            f"{source} is not JSONL; give one JSON object a line, or name its format with --format."
+        )
     raise missing_column(source, absent[0], names)
 
 
@@ -43,8 +45,15 @@ def _rows(source: str, lines: Numbered) -> Iterator[Row]:
         if isinstance(value, dict):
             yield Row(number, line_number, value)
         else:
-            cause = f"is not valid JSON ({value})" if isinstance(value, ValueError) else "is not a JSON object"
-            yield Row(number, line_number, problem=f'The line {cause}; write it like {{"text": "..."}}.', raw=text.strip())
+            cause = (
+                f"is not valid JSON ({value})" if isinstance(value, ValueError) else "is not a JSON object"
+            )
+            yield Row(
+                number,
+                line_number,
+                problem=f'The line {cause}; write it like {{"text": "..."}}.',
+                raw=text.strip(),
+            )
 
 
 def _values(source: str, lines: Numbered) -> Iterator[tuple[int, str, Any]]:
@@ -73,7 +82,9 @@ def _array(source: str, first: str, lines: Numbered) -> list[Any]:
     for _, line in lines:
         parts.append(line)
         if (size := size + len(line)) > LONGEST_ARRAY:
-            raise BothwaysError(f"{source} is one very large JSON array; save it as JSONL, one object a line.")
+            raise BothwaysError(
+                f"{source} is one very large JSON array; save it as JSONL, one object a line."
+            )
     values = _parse("".join(parts))
     if not isinstance(values, list):
         raise BothwaysError(f"{source} is not a valid JSON array ({values}); mend it, or save it as JSONL.")

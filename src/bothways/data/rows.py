@@ -27,7 +27,9 @@ class Row:
             raise BothwaysError(f"The row has no {column!r} field; add it.")
         value = self.fields[name]
         if not isinstance(value, str):
-            raise BothwaysError(f"The {column!r} field is {_json_type(value)}, not text; give a quoted string.")
+            raise BothwaysError(
+                f"The {column!r} field is {_json_type(value)}, not text; give a quoted string."
+            )
         return value
 
     def label(self, column: str) -> str:

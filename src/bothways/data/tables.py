@@ -44,17 +44,18 @@ def _as_header(line: str, delimiter: str) -> Header:
 
 
 def _find_header(source: str, lines: Numbered, columns: Sequence[str], delimiter: str) -> Header:
-    passed = []
+    columns_seen: list[list[str]] = []
     for _, line in islice(((number, line) for number, line in lines if line.strip()), TITLE_LINES):
         if declared := re.fullmatch(r'"?sep=(.)"?\s*', line):  # Excel's own hint
             delimiter = declared[1]
         elif header := header_in(line, columns[0], delimiter):
             return _checked(source, header, columns)
         else:
-            passed += [_as_header(line, other).names for other in DELIMITERS] if len(passed) < 12 else []
-    if not passed:
+            columns_seen += [_as_header(line, other).names for other in DELIMITERS]
+    if not columns_seen:
         raise BothwaysError(f"{source} is empty; give a header and at least one row.")
-    raise missing_column(source, columns[0], max(passed[: len(DELIMITERS)], key=len))
+    likeliest = max(columns_seen[: len(DELIMITERS)], key=len)
+    raise missing_column(source, columns[0], likeliest)
 
 
 def _checked(source: str, header: Header, columns: Sequence[str]) -> Header:
@@ -88,7 +89,10 @@ def _record(line: str, unread: deque[tuple[int, str]], lines: Numbered, header: 
 
     try:
         reader = csv.reader(
-            chain([line], following()), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+            chain([line], following()),
+            delimiter=header.delimiter,
+            skipinitialspace=header.is_spaced,
+            strict=True,
         )
         return next(reader)
     except csv.Error:
@@ -102,12 +106,15 @@ def _record(line: str, unread: deque[tuple[int, str]], lines: Numbered, header: 
 def _row(number: int, line_number: int, line: str, cells: list[str] | None, header: Header) -> Row:
     names, raw = header.names, line.rstrip("\r\n")
     if cells is None:
-        problem = 'A quote (") is never closed or stands in mid-cell; quote the whole cell and double the quotes in it.'
+        problem = "A quote is never closed, or is in mid-cell; quote the whole cell and double those in it."
         return Row(number, line_number, problem=problem, raw=raw)
     if len(names) == 1:
         cells = [header.delimiter.join(cells)]
     if "".join(cells[len(names) :]).strip():
-        problem = f"The row has {len(cells)} cells and the header {len(names)}; quote the cell that holds a {header.delimiter!r}."
+        problem = (
+            f"The row has {len(cells)} cells and the header {len(names)}; "
+            f"quote the cell that holds a {header.delimiter!r}."
+        )
         return Row(number, line_number, problem=problem, raw=raw)
 
     fields: dict[str, str] = {}

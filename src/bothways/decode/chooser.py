@@ -29,7 +29,9 @@ class Chooser:
             return weights
         return weights + torch.empty_like(weights).exponential_(generator=self._generator)
 
-    def keep(self, ranked: Iterable[tuple[float, float, T]], count: int, floor: float) -> list[tuple[T, float]]:
+    def keep(
+        self, ranked: Iterable[tuple[float, float, T]], count: int, floor: float
+    ) -> list[tuple[T, float]]:
         """The first of (lucky weight, weight, item) in falling order, each with its gain in weight."""
         kept: list[tuple[float, T]] = []
         bar = floor

@@ -34,9 +34,13 @@ class Decoder:
         vocabulary = Vocabulary(tokenizer, network.config)
         if window is None:
             window = min(network.context or limits.DEFAULT_WINDOW, limits.DEFAULT_WINDOW)
-        limits.check_range("window", window, limits.SMALLEST_WINDOW, network.context or limits.TEXT_CHARACTERS)
+        limits.check_range(
+            "window", window, limits.SMALLEST_WINDOW, network.context or limits.TEXT_CHARACTERS
+        )
         # The numbered tokens make up the length if a tiny vocabulary cannot spell the sentence.
-        assorted = dict.fromkeys([vocabulary.bos, *vocabulary.encode(PROBE).tokens, *range(min(8, vocabulary.size))])
+        assorted = dict.fromkeys(
+            [vocabulary.bos, *vocabulary.encode(PROBE).tokens, *range(min(8, vocabulary.size))]
+        )
         network.refusal = layout_refusal(network, ([*assorted] * 8)[:8])
         return cls(network, vocabulary, window)
 

@@ -22,13 +22,16 @@ class Draft:
     glimpse: int  # ... and to go one token past it
     settled: int  # ... and to reach the last token that the next gap cannot change
     gain: float = 0.0  # the log weight it won by surviving a sampler's cuts
+    promise: float = 0.0  # how much the rehearsal expects it to catch up, in nats
     pinned: bool = False
 
 
 class Search:
     """The fixed parts of a search on one run of gaps."""
 
-    def __init__(self, decoder: Decoder, tree: TokenTree, left: str, effort: Effort, chooser: Chooser) -> None:
+    def __init__(
+        self, decoder: Decoder, tree: TokenTree, left: str, effort: Effort, chooser: Chooser
+    ) -> None:
         self.decoder, self.tree, self.effort, self.chooser = decoder, tree, effort, chooser
         self.vocabulary = decoder.vocabulary
         self.stem, tail = self._cut(left)

@@ -13,15 +13,19 @@ class Effort:
     level: int = DEFAULT_EFFORT
     wanted: int = 1  # no width falls below the number of results to return
 
+    def for_sampling(self) -> "Effort":
+        """A sampler with few finalists would lean toward whatever the left context likes."""
+        return Effort(self.level, max(self.wanted, self._scaled(32), 16))
+
     def beam(self, gap: Gap, step: int) -> int:
         """How many ways to go on are tried at this token of a gap."""
-        width = 48 if step == 0 else 96 if step < gap.min_words <= 3 else 16
+        width = 64 if step == 0 else 128 if step < gap.min_words <= 3 else 16
         return max(self._scaled(width), self.wanted)
 
     def beam_margin(self, gap: Gap) -> float:
         """An unfinished fill this far behind a finished one is given up."""
         # The line break after a line says little about its fit, so a short line sets a poor bar.
-        return self._widened(9.0 if gap.is_line else 3.0)
+        return self._widened(9.0 if gap.is_line else 2.0)
 
     def survivors(self, gap: Gap, following: int) -> int:
         """How many candidates go on after predicting this many following tokens."""

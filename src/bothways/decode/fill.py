@@ -19,12 +19,12 @@ from bothways.errors import BothwaysError
 from bothways.results import Fill, FillResult
 from bothways.settings import FillSettings
 
-FEWEST_PARTICLES = 16  # a sampler with fewer finalists would lean toward the left context
-
 
 def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[FillResult]:
     chooser = Chooser(_seed_for(template.source, settings.seed) if settings.sample else None)
-    effort = Effort(settings.effort, max(settings.n, FEWEST_PARTICLES) if settings.sample else settings.n)
+    effort = Effort(settings.effort, settings.n)
+    if settings.sample:
+        effort = effort.for_sampling()
     # With nothing after it, the likeliest line would be the shortest, so make it end like a line.
     open_line = template.gaps[-1].is_line and not template.literals[-1]
     searched = replace(template, literals=(*template.literals[:-1], "\n")) if open_line else template
@@ -47,14 +47,17 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
         decoder.meter.done += len(run.gaps)
 
     texts = {finalist.fills: template.render(finalist.fills) for finalist in best}
-    exact = yield from _whole_logprobs(decoder, context.tree, [text for text, _ in texts.values()] if fits else [])
+    exact = yield from _whole_logprobs(
+        decoder, context.tree, [text for text, _ in texts.values()] if fits else []
+    )
     if exact:
         best = [replace(finalist, logprob=exact[texts[finalist.fills][0]]) for finalist in best]
     if not settings.sample:
         best = list({texts[finalist.fills][0]: finalist for finalist in reversed(best)}.values())[::-1]
         best = _complete_lines(best) if open_line else _reranked(best)
     fills = [
-        Fill(texts[f.fills][0], list(f.fills), f.logprob, math.exp(f.log_share), texts[f.fills][1]) for f in best
+        Fill(texts[f.fills][0], list(f.fills), f.logprob, math.exp(f.log_share), texts[f.fills][1])
+        for f in best
     ]
     return FillResult(template.source, fills, windowed=not exact)
 

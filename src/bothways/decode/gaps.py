@@ -44,7 +44,7 @@ def free(max_tokens: int | None = None) -> Gap:
 
 
 def line(max_tokens: int | None = None) -> Gap:
-    return Gap(regex.compile(r"[^\r\n]+"), max_tokens=max_tokens or LINE_TOKENS, is_line=True)
+    return Gap(regex.compile(r"[^\S\r\n]*\S[^\r\n]*"), max_tokens=max_tokens or LINE_TOKENS, is_line=True)
 
 
 def words(low: int, high: int, max_tokens: int | None = None) -> Gap:
@@ -69,7 +69,9 @@ def choice(options: list[str]) -> Gap:
 
 def unspaced_runs(count: int) -> Gap:
     """That many runs of anything but white space: the alternatives to a word with its punctuation."""
-    return Gap(regex.compile(rf"\S+(?: \S+){{{count - 1}}}"), max_tokens=TOKENS_PER_WORD * count, min_words=count)
+    return Gap(
+        regex.compile(rf"\S+(?: \S+){{{count - 1}}}"), max_tokens=TOKENS_PER_WORD * count, min_words=count
+    )
 
 
 def _empty_if(low: int) -> tuple[str, ...]:

@@ -20,11 +20,11 @@ from bothways.model.network import NOT_A_NUMBER, Network
 T = TypeVar("T")
 Job = Generator[Sequence[TokenTree], None, T]
 
-CPU_PASS_SLOTS = 512  # larger passes are no faster a token
+CPU_PASS_SLOTS = 256  # larger passes are no faster a token
 GPU_PASS_SLOTS = 2048
 LOGITS_PER_SLOT = 65_536  # passes shrink for larger vocabularies, whose logits would fill the memory
 MOST_JOBS = 128
-MOST_CACHED_SLOTS = 3072
+MOST_CACHED_SLOTS = 2048
 
 
 @dataclass
@@ -113,7 +113,9 @@ def _run_pass(network: Network, trees: list[TokenTree], limit: int) -> None:
         logprobs = torch.log_softmax(logits, -1, out=logits)
         if bool(logprobs[:, 0].isnan().any()):
             raise BothwaysError(NOT_A_NUMBER)
-        for (tree, nodes), rows in zip(taken.items(), logprobs.split([*map(len, taken.values())]), strict=True):
+        for (tree, nodes), rows in zip(
+            taken.items(), logprobs.split([*map(len, taken.values())]), strict=True
+        ):
             tree.record(nodes, rows)
 
 

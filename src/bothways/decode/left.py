@@ -18,7 +18,8 @@ from torch import Tensor
 from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job
 from bothways.decode.tree import Node, TokenTree
-from bothways.model.vocabulary import Vocabulary
+from bothways.decode.words import is_unspaced
+from bothways.model.vocabulary import Encoding, Vocabulary
 
 BITS = 1 / math.log(2)
 OVERLAP = 4  # a later window spends one part in this many on text that is already scored
@@ -51,15 +52,17 @@ class LeftScores:
         return max(0.0, -logprob * BITS)
 
 
-def left_scores(decoder: Decoder, tree: TokenTree, tokens: list[int], last_boundary: Boundary) -> Job[LeftScores]:
-    kinds = [Boundary.NONE, *(_boundary_before(decoder.vocabulary.pieces[t]) for t in tokens[1:]), last_boundary]
+def left_scores(decoder: Decoder, tree: TokenTree, text: str, spelled: Encoding) -> Job[LeftScores]:
+    tokens, kinds = spelled.tokens, _boundaries(decoder.vocabulary, text, spelled)
     targets = [*tokens, 0]
     measured: dict[int, list[float]] = {}
     index_of: dict[Node, int] = {}
 
     def measure(nodes: list[Node], logprobs: Tensor) -> None:
         indices = [index_of[node] for node in nodes]
-        rows = _measure(decoder.vocabulary, logprobs, [targets[i] for i in indices], [kinds[i] for i in indices])
+        rows = _measure(
+            decoder.vocabulary, logprobs, [targets[i] for i in indices], [kinds[i] for i in indices]
+        )
         measured.update(zip(indices, rows, strict=True))
 
     windows = _windows(len(tokens), decoder.window)
@@ -85,7 +88,9 @@ def _windows(count: int, window: int) -> list[tuple[int, int, int]]:
     return windows
 
 
-def _measure(vocabulary: Vocabulary, logprobs: Tensor, targets: list[int], kinds: list[Boundary]) -> list[list[float]]:
+def _measure(
+    vocabulary: Vocabulary, logprobs: Tensor, targets: list[int], kinds: list[Boundary]
+) -> list[list[float]]:
     """For each row: the target's log probability, the boundary's, the entropy and the target's rank."""
     device = logprobs.device
     members = _boundary_members(vocabulary, logprobs.shape[1], device)
@@ -97,10 +102,23 @@ def _measure(vocabulary: Vocabulary, logprobs: Tensor, targets: list[int], kinds
         masses.append(shares @ members.T)
         entropies.append(shares.mul_(rows).nansum(1))
         ranks.append(torch.gt(rows, step, out=shares).sum(1) + 1)
-    by_kind = torch.cat(masses).clamp_min(torch.finfo().tiny).log()
-    by_kind[:, Boundary.NONE] = 0
+    mass = torch.cat(masses)
+    by_kind = mass.log().masked_fill_(mass == 0, 0.0)  # a kind that has no tokens costs nothing
     boundaries = by_kind.gather(1, torch.tensor(kinds, device=device)[:, None])
-    return torch.stack([steps[:, 0], boundaries[:, 0], torch.cat(entropies) * -BITS, torch.cat(ranks)], 1).tolist()
+    return torch.stack(
+        [steps[:, 0], boundaries[:, 0], torch.cat(entropies) * -BITS, torch.cat(ranks)], 1
+    ).tolist()
+
+
+def _boundaries(vocabulary: Vocabulary, text: str, spelled: Encoding) -> list[Boundary]:
+    """The kind of boundary before each token, and after the last."""
+    kinds = [Boundary.NONE, *(_boundary_before(vocabulary.pieces[token]) for token in spelled.tokens[1:])]
+    kinds.append(Boundary.NONE if text[-1].isspace() else Boundary.SPACE)
+    if is_unspaced(text):  # there a character is a row, and no space is needed to end it
+        for index, end in enumerate(spelled.ends, 1):
+            if is_unspaced(text[max(0, end - 2) : end]) and not text[end - 1].isascii():
+                kinds[index] = Boundary.NONE
+    return kinds
 
 
 def _boundary_before(piece: bytes) -> Boundary:
@@ -116,5 +134,4 @@ def _boundary_members(vocabulary: Vocabulary, size: int, device: torch.device) -
     """[kinds, vocabulary]. Each kind of boundary includes the ones listed before it."""
     own = torch.zeros(size, dtype=torch.long)
     own[: vocabulary.size] = torch.tensor([_boundary_before(piece) for piece in vocabulary.pieces])
-    # A tokenizer that has no space tokens has no boundaries to count.
     return torch.stack([(own > 0) & (own <= kind) for kind in Boundary]).float().to(device)

@@ -6,6 +6,7 @@ A backslash matters only directly before markup, so paths and code come through 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from bothways import limits
 from bothways.decode import gaps
@@ -46,7 +47,9 @@ def attach(left: str, fill: str, right: str) -> str:
 
 def read_template(text: str | None, settings: FillSettings, prefix: str = "", suffix: str = "") -> Template:
     """The prefix and suffix are taken as they are. With no text, one free gap lies between them."""
-    marked = parse_template(settings.gap or "___" if text is None else text, settings.gap, settings.max_tokens)
+    marked = parse_template(
+        settings.gap or "___" if text is None else text, settings.gap, settings.max_tokens
+    )
     for part in (prefix, suffix):
         limits.check_text(part)
     first, *middle, last = marked.literals
@@ -56,7 +59,8 @@ def read_template(text: str | None, settings: FillSettings, prefix: str = "", su
 def parse_template(text: str, marker: str | None = None, max_tokens: int | None = None) -> Template:
     limits.check_text(text)
     finder = re.compile(f"{BACKSLASHES}({_marker_pattern(marker)})")
-    literals, found, at = [""], [], 0
+    found: list[Gap] = []
+    literals, at = [""], 0
     while match := finder.search(text, at):
         backslashes, escaped = divmod(len(match[1]), 2)
         literals[-1] += text[at : match.start()] + "\\" * backslashes
@@ -65,7 +69,9 @@ def parse_template(text: str, marker: str | None = None, max_tokens: int | None 
             literals[-1] += match[2]
             continue
         if len(found) == limits.GAPS:
-            raise BothwaysError(f"The text has more than {limits.GAPS} gaps; split it, for example with --lines.")
+            raise BothwaysError(
+                f"The text has more than {limits.GAPS} gaps; split it, for example with --lines."
+            )
         if text.startswith("{", at):
             gap, at = _read_braces(text, at, max_tokens)
         else:
@@ -75,7 +81,8 @@ def parse_template(text: str, marker: str | None = None, max_tokens: int | None 
     literals[-1] += text[at:]
     if not found:
         raise BothwaysError(
-            f"The text has no gap; write {marker or '___'} where text is missing, or name your marker with --gap."
+            f"The text has no gap; write {marker or '___'} where text is missing, "
+            "or name your marker with --gap."
         )
     return Template(text, tuple(literals), tuple(found))
 
@@ -98,7 +105,9 @@ def parse_spans(text: str) -> tuple[str, list[tuple[int, int]]]:
         elif opened is None:
             opened = length
         else:
-            raise BothwaysError(f"A span opens inside another at character {match.start(2)}; close the first with ]].")
+            raise BothwaysError(
+                f"A span opens inside another at character {match.start(2)}; close the first with ]]."
+            )
     if opened is not None:
         raise BothwaysError("A [[ is never closed; end the span with ]], or write \\[[ for plain brackets.")
     plain = "".join(parts) + text[at:]
@@ -117,7 +126,9 @@ def _marker_pattern(marker: str | None) -> str:
 def _read_braces(text: str, at: int, max_tokens: int | None) -> tuple[Gap, int]:
     braces = BRACES.match(text, at)
     if braces is None:
-        raise BothwaysError(f"The {{ at character {at} is never closed; add }}, or write \\{{ for a plain brace.")
+        raise BothwaysError(
+            f"The {{ at character {at} is never closed; add }}, or write \\{{ for a plain brace."
+        )
     inside = braces[1]
     if inside.strip() == "line":
         return gaps.line(max_tokens), braces.end()
@@ -153,5 +164,5 @@ def _split_options(inside: str) -> list[str]:
         else:
             options[-1] += piece[-1]
     # "cat | dog" is spaced for the eye, while the space in "ed| home" is meant.
-    spaced = all(a.endswith(" ") and b.startswith(" ") for a, b in zip(options, options[1:], strict=False))
+    spaced = all(a.endswith(" ") and b.startswith(" ") for a, b in pairwise(options))
     return [option.strip(" ") for option in options] if spaced else options

@@ -15,7 +15,7 @@ from bothways.decode.decoder import Decoder
 from bothways.decode.drafts import Search
 from bothways.decode.effort import Effort
 from bothways.decode.jobs import Job, together
-from bothways.decode.left import BITS, Boundary, left_scores
+from bothways.decode.left import BITS, left_scores
 from bothways.decode.search import search_gaps
 from bothways.decode.tree import TokenTree
 from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, beginning
@@ -41,15 +41,16 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
     spans = [_trimmed(whole, start + shift, end + shift) for start, end in passage.spans]
     rows = [] if settings.spans_only else words
 
-    ends_in_a_word = not (whole[-1].isspace() or is_unspaced(whole[-2:]))
-    left = yield from left_scores(decoder, tree, spelled.tokens, Boundary.SPACE if ends_in_a_word else Boundary.NONE)
+    left = yield from left_scores(decoder, tree, whole, spelled)
     both: dict[Offsets, float] = {}
     if not settings.left_only:
         both = yield from _two_sided(decoder, tree, whole, sorted({*rows, *spans}), Effort(settings.effort))
 
     def measures(start: int, end: int) -> tuple[float, float | None, float, int]:
         own = bisect_right(spelled.ends, start)
-        surprisal = left.surprisal(_first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending)
+        surprisal = left.surprisal(
+            _first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending
+        )
         return surprisal, both.get((start, end)), left.entropy[own], left.rank[own]
 
     word_ends = [end for _, end in words]
@@ -57,9 +58,17 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
         input=passage.input,
         text=passage.text,
         logprob=left.before[-1] - left.before[_first_token(whole, spelled, shift)],
-        words=[Word(whole[start:end], start - shift, end - shift, *measures(start, end)) for start, end in rows],
+        words=[
+            Word(whole[start:end], start - shift, end - shift, *measures(start, end)) for start, end in rows
+        ],
         spans=[
-            Span(whole[start:end], start - shift, end - shift, *measures(start, end), bisect_right(word_ends, start))
+            Span(
+                whole[start:end],
+                start - shift,
+                end - shift,
+                *measures(start, end),
+                bisect_right(word_ends, start),
+            )
             for start, end in spans
         ],
         both_kind=None if settings.left_only else "estimate",
@@ -103,12 +112,16 @@ def _two_sided(
     surprisals: list[float] = []
     for first in range(0, len(places), WORDS_AT_ONCE):
         group = places[first : first + WORDS_AT_ONCE]
-        surprisals += yield from together([_estimate(decoder, context, text, *place, effort) for place in group])
+        surprisals += yield from together(
+            [_estimate(decoder, context, text, *place, effort) for place in group]
+        )
         decoder.meter.done += len(group)
     return dict(zip(places, surprisals, strict=True))
 
 
-def _estimate(decoder: Decoder, context: LeftContext, text: str, start: int, end: int, effort: Effort) -> Job[float]:
+def _estimate(
+    decoder: Decoder, context: LeftContext, text: str, start: int, end: int, effort: Effort
+) -> Job[float]:
     actual = text[start:end]
     length = len(decoder.vocabulary.encode(actual).tokens) + 1
     count = len(actual.split())
@@ -123,8 +136,12 @@ def _estimate(decoder: Decoder, context: LeftContext, text: str, start: int, end
     right, right_tokens = beginning(decoder, text[end:], reach)
     left = context.ending_with(text[:start], max(length, gap.max_tokens) + right_tokens)
 
-    finalists = yield from search_gaps(Search(decoder, context.tree, left, effort, Chooser()), [gap], [right], actual)
+    finalists = yield from search_gaps(
+        Search(decoder, context.tree, left, effort, Chooser()), [gap], [right], actual
+    )
     for finalist in finalists:
         if finalist.fills == (actual,):
             return max(0.0, -finalist.log_share * BITS)
-    raise BothwaysError(f"{actual[:30]!r} does not fit the window with its context; raise --window, or use --left-only.")
+    raise BothwaysError(
+        f"{actual[:30]!r} does not fit the window with its context; raise --window, or use --left-only."
+    )

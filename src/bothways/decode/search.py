@@ -15,6 +15,7 @@ from bothways.decode.drafts import Draft, Search
 from bothways.decode.gaps import Gap
 from bothways.decode.jobs import Job
 from bothways.decode.propose import Proposer
+from bothways.decode.rehearsal import patience
 
 STAGES = (1, 4, 12)  # following tokens after which the field is cut
 
@@ -57,7 +58,9 @@ def _race(search: Search, gap: Gap, drafts: list[Draft], is_last: bool) -> Job[l
         if following >= ahead or len(drafts) <= effort.wanted:
             break
         # Fills differ in length, so stages are measured back from the end that they share.
-        lengths = [d.glimpse if following == 1 else max(d.glimpse, d.settled - ahead + following) for d in drafts]
+        lengths = [
+            d.glimpse if following == 1 else max(d.glimpse, d.settled - ahead + following) for d in drafts
+        ]
         drafts = yield from _cut(search, gap, drafts, lengths, following)
 
     lengths = [draft.settled for draft in drafts]
@@ -73,16 +76,25 @@ def _score(search: Search, drafts: list[Draft], lengths: list[int]) -> Job[list[
     return list(map(search.weight, drafts, lengths))
 
 
-def _cut(search: Search, gap: Gap, drafts: list[Draft], lengths: list[int], following: int) -> Job[list[Draft]]:
+def _cut(
+    search: Search, gap: Gap, drafts: list[Draft], lengths: list[int], following: int
+) -> Job[list[Draft]]:
     """Score each draft through that many of its tokens, and keep the ones still in the running."""
     effort, chooser = search.effort, search.chooser
     weights = yield from _score(search, drafts, lengths)
-    lucky = chooser.lucky(torch.tensor(weights, dtype=torch.float64)).tolist()
-    ranked = sorted(zip(lucky, weights, drafts, strict=True), key=lambda entry: -entry[0])
+    hopes = [
+        weight + patience(following) * draft.promise for draft, weight in zip(drafts, weights, strict=True)
+    ]
+    lucky = chooser.lucky(torch.tensor(hopes, dtype=torch.float64)).tolist()
+    ranked = sorted(zip(lucky, hopes, drafts, strict=True), key=lambda entry: -entry[0])
     floor = floor_of(weights, effort.race_margin(gap), effort.wanted)
     gains = dict(chooser.keep(ranked, effort.survivors(gap, following), floor))
 
-    kept = [(draft, weight) for _, weight, draft in ranked if draft in gains or draft.pinned]
+    kept = [
+        (draft, weight)
+        for draft, weight in zip(drafts, weights, strict=True)
+        if draft in gains or draft.pinned
+    ]
     if not chooser.samples:
         # Those that drop out are taken to keep the share that they had when they did.
         search.log_kept += log_total([weight for _, weight in kept]) - log_total(weights)

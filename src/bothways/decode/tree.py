@@ -100,7 +100,9 @@ class TokenTree:
             if len(self._cached) == first_slot + limit:
                 break
         nodes = self._cached[first_slot:]
-        branches = layout.tree([node.token for node in nodes], [node.position for node in nodes], self._parents)
+        branches = layout.tree(
+            [node.token for node in nodes], [node.position for node in nodes], self._parents
+        )
         return nodes, Segment(branches, self.cache)
 
     def record(self, nodes: list[Node], logprobs: Tensor) -> None:
@@ -120,7 +122,10 @@ class TokenTree:
             for reader in self._waiting.pop(node, ()):
                 rows_of.setdefault(reader, []).append(row)
         for reader, rows in rows_of.items():
-            reader([nodes[row] for row in rows], logprobs if len(rows) == len(nodes) else logprobs[torch.tensor(rows)])
+            reader(
+                [nodes[row] for row in rows],
+                logprobs if len(rows) == len(nodes) else logprobs[torch.tensor(rows)],
+            )
 
     def _give_slot(self, node: Node) -> None:
         parent_slot = None if node.parent is None else node.parent.slot

@@ -31,7 +31,11 @@ def split_runs(decoder: Decoder, template: Template, effort: Effort) -> list[Run
         near, count = beginning(decoder, literal, reach)
         longest = max([gap.max_tokens, *(len(decoder.vocabulary.encode(o).tokens) + 1 for o in gap.options)])
         span += EXPECTED_GAP_TOKENS + count
-        if is_near and span <= effort.joint_span and runs[-1].tokens + longest + count <= decoder.window * 3 // 4:
+        if (
+            is_near
+            and span <= effort.joint_span
+            and runs[-1].tokens + longest + count <= decoder.window * 3 // 4
+        ):
             earlier = runs.pop()
             between = [*earlier.literals[:-1], template.literals[index]]
             run = Run([*earlier.gaps, gap], [*between, near], earlier.tokens + longest + count)

@@ -66,9 +66,16 @@ def _locate(target: str, text: str, marked: list[tuple[int, int]]) -> tuple[str,
         return text[: gap.start()] + target + text[gap.end() :], [(gap.start(), gap.start() + len(target))]
 
     letter = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}]"
-    found = [match.span() for match in regex.finditer(rf"(?V1)(?<!{letter}){regex.escape(target)}(?!{letter})", text)]
+    found = [
+        match.span()
+        for match in regex.finditer(rf"(?V1)(?<!{letter}){regex.escape(target)}(?!{letter})", text)
+    ]
     if not found:
-        raise BothwaysError(f"The target {target[:40]!r} is not a word of the text; correct it, or mark its place with ___.")
+        raise BothwaysError(
+            f"The target {target[:40]!r} is not a word of the text; correct it, or mark its place with ___."
+        )
     if len(found) > 1:
-        raise BothwaysError(f"The target {target[:40]!r} occurs {len(found)} times; mark the one you mean with [[ ]].")
+        raise BothwaysError(
+            f"The target {target[:40]!r} occurs {len(found)} times; mark the one you mean with [[ ]]."
+        )
     return text, found

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-GROWTH = 128  # slots added at a time; doubling would waste hundreds of megabytes on a long text
+GROWTH = 1.25  # doubling would waste hundreds of megabytes on a long text
 
 
 class Cache:
@@ -40,7 +40,7 @@ class Cache:
         start, end = len(self), len(self) + new.shape[2]
         old = store.get(layer)
         if old is None or old.shape[2] < end:
-            store[layer] = new.new_empty(1, new.shape[1], end + GROWTH, new.shape[3])
+            store[layer] = new.new_empty(1, new.shape[1], int(end * GROWTH), new.shape[3])
             if old is not None:
                 store[layer][:, :, :start] = old[:, :, :start]
         store[layer][:, :, start:end] = new

@@ -61,7 +61,9 @@ def _unreported_window(network: Network, plan: Plan) -> bool:
     kinds = getattr(config, "layer_types", None)
     window = getattr(config, "sliding_window", None)
     declared = [
-        {"sliding_attention": window, "chunked_attention": getattr(config, "attention_chunk_size", None)}.get(kind)
+        {"sliding_attention": window, "chunked_attention": getattr(config, "attention_chunk_size", None)}.get(
+            kind
+        )
         for kind in kinds or ["sliding_attention"] * len(plan.windows)
     ]
     return any(

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
@@ -40,7 +39,8 @@ def load_vocabulary(name: str) -> Vocabulary:
     return _from_anywhere(
         name,
         lambda **options: Vocabulary(
-            _tokenizer(name, options), AutoConfig.from_pretrained(name, **options).get_text_config(decoder=True)
+            _tokenizer(name, options),
+            AutoConfig.from_pretrained(name, **options).get_text_config(decoder=True),
         ),
     )
 
@@ -59,7 +59,7 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
         _check_folder(Path(name))
         return read_once(is_local=False)  # an adapter's base model may be on the hub
     try:
-        validate_repo_id(name)
+        hf_hub_url(name, "config.json")  # checks that this could be a hub name
     except HFValidationError:
         raise _unknown(name) from None
     try:
@@ -117,7 +117,9 @@ def _unusable(name: str, error: Exception) -> BothwaysError:
         cause = "it is not a causal language model"
     else:
         cause = first_line(error)
-    return BothwaysError(f"Cannot load {name}: {cause}; use a complete causal model that transformers supports.")
+    return BothwaysError(
+        f"Cannot load {name}: {cause}; use a complete causal model that transformers supports."
+    )
 
 
 @contextmanager

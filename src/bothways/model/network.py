@@ -52,7 +52,10 @@ class Network:
         positions = torch.cat([layout.positions for layout in layouts])
         if self.context is not None and int(positions.max()) >= self.context:
             raise BothwaysError(f"The model's context is {self.context:,} tokens; use a shorter text.")
-        wanted = [torch.zeros(len(layout), dtype=torch.bool).index_fill_(0, layout.slots, True) for layout in layouts]
+        wanted = [
+            torch.zeros(len(layout), dtype=torch.bool).index_fill_(0, layout.slots, True)
+            for layout in layouts
+        ]
         with self._attention_swapped():
             logits = self._logits(
                 torch.cat([layout.tokens for layout in layouts])[None],

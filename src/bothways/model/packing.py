@@ -27,8 +27,13 @@ class PackedLinear(nn.Module):
         return dense
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
-        return outputs
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        count = len(rows)
+        # oneDNN keeps megabytes of compiled kernel for each number of rows, so allow few numbers.
+        if spare := -count % max(4, 1 << count.bit_length() >> 4):
+            rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.packed, self.bias, "none", [], "")
+        return outputs[:count].view(*inputs.shape[:-1], outputs.shape[1])
 
 
 def pack_linear_layers(model: nn.Module) -> None:

@@ -48,7 +48,9 @@ class Vocabulary:
         encoded = self._backend.encode(text, add_special_tokens=False)
         tokens, offsets = encoded.ids, encoded.offsets
         if tokens and max(tokens) >= self.size:
-            raise BothwaysError("The tokenizer has tokens that the model lacks; use the model's own tokenizer.")
+            raise BothwaysError(
+                "The tokenizer has tokens that the model lacks; use the model's own tokenizer."
+            )
         return Encoding(tokens, [start for start, _ in offsets], [end for _, end in offsets])
 
     @cached_property

@@ -41,7 +41,9 @@ def section(body: str, fields: dict[str, Any] | None = None) -> str:
 
 
 def legend() -> str:
-    steps = " ".join(f'<span class="word" style="{_heat(bits)}">&ensp;{bits}&ensp;</span>' for bits in (0, 2, 4, 8, 12, 16))
+    steps = " ".join(
+        f'<span class="word" style="{_heat(bits)}">&ensp;{bits}&ensp;</span>' for bits in (0, 2, 4, 8, 12, 16)
+    )
     return section(f"Surprisal in bits: {steps} <small>Point at a word for its figures.</small>")
 
 
@@ -49,14 +51,21 @@ def fill_table(result: "FillResult") -> str:
     rows = []
     for fill in result.fills:
         pieces = stretches(fill.text, fill.offsets, SHOWN_CONTEXT)
-        text = "".join(f"<mark>{_text(piece)}</mark>" if is_fill else _text(piece) for piece, is_fill in pieces)
-        rows.append(f'<tr>{_numbers(f"{fill.probability:.1%}", f"{fill.logprob:.2f}")}<td class="text">{text}</td></tr>')
+        text = "".join(
+            f"<mark>{_text(piece)}</mark>" if is_fill else _text(piece) for piece, is_fill in pieces
+        )
+        rows.append(
+            f'<tr>{_numbers(f"{fill.probability:.1%}", f"{fill.logprob:.2f}")}<td class="text">{text}</td></tr>'
+        )
     return f"<table><tr><th>probability</th><th>logprob</th><th>text</th></tr>{''.join(rows)}</table>"
 
 
 def heat_map(result: "ScoreResult") -> str:
     sides = {"left": "left only"} | ({"both": f"both sides ({result.both_kind})"} if result.both_kind else {})
-    rows = "".join(f'<tr><th>{label}</th><td class="text">{_heated(result, side)}</td></tr>' for side, label in sides.items())
+    rows = "".join(
+        f'<tr><th>{label}</th><td class="text">{_heated(result, side)}</td></tr>'
+        for side, label in sides.items()
+    )
     spans = "".join(
         f'<tr><th>span</th><td class="text">{_text(span.text)} <small>{_figures(span)}</small></td></tr>'
         for span in result.spans
@@ -69,7 +78,9 @@ def preformatted(text: str) -> str:
 
 
 def failure(text: str, message: str) -> str:
-    return f'<div class="text">{_text(text[: 3 * SHOWN_CONTEXT])}</div><div class="error">{_text(message)}</div>'
+    return (
+        f'<div class="text">{_text(text[: 3 * SHOWN_CONTEXT])}</div><div class="error">{_text(message)}</div>'
+    )
 
 
 def _heated(result: "ScoreResult", side: str) -> str:

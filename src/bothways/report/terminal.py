@@ -31,13 +31,20 @@ def score_table(result: "ScoreResult") -> RenderableType:
 
     def add(label: Text, scored: Any) -> None:
         bits = [_heat(scored.left), *([_heat(scored.both)] if two_sided else [])]
-        table.add_row(label, str(scored.start), str(scored.end), *bits, f"{scored.entropy:.2f}", str(scored.rank))
+        table.add_row(
+            label, str(scored.start), str(scored.end), *bits, f"{scored.entropy:.2f}", str(scored.rank)
+        )
 
     for word in result.words:
         add(Text(visible(word.word)), word)
     for span in result.spans:
         add(Text(f"[[{visible(span.text)}]]", "bold cyan"), span)
-    kind = {None: "", "estimate": "; both is an estimate", "given_length": "; both is given the length", "bound": "; both is a bound"}
+    kind = {
+        None: "",
+        "estimate": "; both is an estimate",
+        "given_length": "; both is given the length",
+        "bound": "; both is a bound",
+    }
     table.caption = f"bits{kind[result.both_kind]}; logprob {result.logprob:.2f}"
     return table
 
@@ -64,7 +71,9 @@ def as_text(table: RenderableType) -> str:
 
 
 def _table(*columns: Column) -> Table:
-    return Table(*columns, box=None, pad_edge=False, header_style="dim", caption_justify="left", caption_style="dim")
+    return Table(
+        *columns, box=None, pad_edge=False, header_style="dim", caption_justify="left", caption_style="dim"
+    )
 
 
 def _number(name: str) -> Column:

@@ -14,7 +14,8 @@ def visible(text: str, keep: str = "") -> str:
 
 def stretches(text: str, offsets: list[list[int]], context: int) -> list[tuple[str, bool]]:
     """The text in order as (piece, is one of the offsets), with long unmarked pieces cut in the middle."""
-    pieces, at = [], 0
+    pieces: list[tuple[str, bool]] = []
+    at = 0
     for start, end in [*offsets, [len(text), len(text)]]:
         between = text[at:start]
         if len(between) > 3 * context:

@@ -15,7 +15,10 @@ def _read(row: Row) -> Example:
     if not line.strip() or "\n" in line:
         raise BothwaysError("The solution is not one line of code; use the single-line file.")
     line_break = solution[len(line) :]
-    return Example(Template(f"{prompt}___{{line}}{line_break}{suffix}", (prompt, line_break + suffix), (gaps.line(),)), line)
+    return Example(
+        Template(f"{prompt}___{{line}}{line_break}{suffix}", (prompt, line_break + suffix), (gaps.line(),)),
+        line,
+    )
 
 
 CODE_INFILL = Task(

@@ -27,7 +27,9 @@ class Task:
     data_help: str
     files: str = "*"  # which files of a folder are its data
 
-    def examples(self, data: str | Path | None, limit: int | None) -> list[tuple[str, Example | BothwaysError]]:
+    def examples(
+        self, data: str | Path | None, limit: int | None
+    ) -> list[tuple[str, Example | BothwaysError]]:
         """Each row's place in its file, and its example or what is wrong with it."""
         if data is None:
             raise BothwaysError(f"{self.name} needs --data: {self.data_help}.")
@@ -42,7 +44,11 @@ class Task:
         return examples
 
     def _read_all(self, data: Path) -> Iterator[tuple[str, Example | BothwaysError]]:
-        in_folder = [path for path in sorted(data.glob(self.files)) if FORMATS.get(extension(path.name), "text") != "text"]
+        in_folder = [
+            path
+            for path in sorted(data.glob(self.files))
+            if FORMATS.get(extension(path.name), "text") != "text"
+        ]
         for path in in_folder if data.is_dir() else [data]:
             with open_source(Source(str(path), self.columns)) as source:
                 yield from ((f"{path.name} {row.place}", attempt(self.read, row)) for row in source.rows)

@@ -15,8 +15,12 @@ def _read(row: Row) -> Example:
     if sentence.count("_") != 1:
         raise BothwaysError("The sentence needs exactly one _; mark its blank with one.")
     if answer not in ("1", "2") or not all(options):
-        raise BothwaysError("The row needs two options and an answer of 1 or 2; use a split that has answers.")
-    return Example(Template(sentence, tuple(sentence.split("_")), (gaps.choice(options),)), options[int(answer) - 1])
+        raise BothwaysError(
+            "The row needs two options and an answer of 1 or 2; use a split that has answers."
+        )
+    return Example(
+        Template(sentence, tuple(sentence.split("_")), (gaps.choice(options),)), options[int(answer) - 1]
+    )
 
 
 WINOGRANDE = Task(

@@ -1,0 +1,92 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from families import tiny_model
+from spellers import KINDS, byte_level
+
+import bothways
+from bothways.cli.app import main
+from bothways.settings import DEFAULT_MODEL
+
+torch.set_num_threads(1)  # tiny models are slower on two
+
+
+@dataclass
+class Setup:
+    model: object
+    tokenizer: object
+    lm: bothways.LanguageModel
+
+
+def setup_with(tokenizer, **settings):
+    model = tiny_model(vocabulary_size=len(tokenizer), **settings)
+    return Setup(model, tokenizer, bothways.load(model, tokenizer))
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def small(request):
+    """A random model that can spell any text, with each kind of tokenizer."""
+    return setup_with(KINDS[request.param]())
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def tiny(request):
+    """A random model whose whole alphabet is "ab "."""
+    return setup_with(KINDS[request.param](tiny=True))
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def cramped(request):
+    """Learned positions and a context of 48 tokens: a position past it would crash."""
+    return setup_with(KINDS[request.param](), family="gpt2", context=48)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny_model(vocabulary_size=len(byte_level())).save_pretrained(path)
+    byte_level().save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    try:
+        lm = bothways.load(DEFAULT_MODEL, device="cpu")
+    except bothways.BothwaysError as error:
+        if "Cannot reach" not in str(error):
+            raise
+        pytest.skip(f"needs {DEFAULT_MODEL}, and there is no network")
+    return lm
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def assert_refused(self, *words):
+        assert (self.status, self.out, len(self.err.splitlines())) == (2, "", 1), self
+        assert all(word in self.err for word in words), self.err
+
+
+@pytest.fixture
+def cli(capsys, folder):
+    """Runs a command line in this process, on the small saved model unless another is named."""
+
+    def run(*arguments):
+        arguments = [str(argument) for argument in arguments]
+        if arguments[0] in ("fill", "score", "eval") and "-m" not in arguments:
+            arguments += ["-m", str(folder)]
+        capsys.readouterr()
+        status = main(arguments)
+        return Run(status, *capsys.readouterr())
+
+    return run

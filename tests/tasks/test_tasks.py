@@ -1,0 +1,81 @@
+import json
+
+import pytest
+from reference import logprob
+from spellers import byte_level
+from transformers import AutoModelForCausalLM
+
+import bothways
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(rows, name="data.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return save
+
+
+def test_winogrande_picks_the_likelier_sentence(folder, saved):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    sentences = [
+        f"{left} _ {right}"
+        for left in ("The", "She said the", "On a")
+        for right in ("ran.", "slept", "all night")
+    ]
+    rows = [{"sentence": sentence, "option1": "cat", "option2": "the", "answer": 2} for sentence in sentences]
+
+    def accuracy(texts):
+        scores = [
+            [logprob(model, byte_level(), text.replace("_", word)) for word in ("cat", "the")]
+            for text in texts
+        ]
+        return sum(the > cat for cat, the in scores) / len(texts)
+
+    lefts = [sentence[: sentence.index("_") + 1] for sentence in sentences]
+    result = bothways.evaluate("winogrande", folder, data=saved(rows))
+    assert result.metrics == {"accuracy": accuracy(sentences), "left_accuracy": accuracy(lefts)}
+    assert 0 < result.metrics["accuracy"] < 1
+
+
+def test_cloze_counts_first_and_top_five(cli, folder, saved):
+    text = "The ___{1} barked."
+    ranked = [fill.gaps[0] for fill in bothways.load(folder).fill(text).fills]
+    rows = [{"text": text, "answer": answer} for answer in (ranked[0], ranked[4], "never", "never", "unused")]
+    (result,) = cli("eval", "cloze", "--data", saved(rows), "--limit", 4, "--json").records
+    assert (result["task"], result["model"], result["examples"]) == ("cloze", str(folder), 4)
+    assert (result["metrics"]["exact_match"], result["metrics"]["top5"]) == (0.25, 0.5)
+    assert result["metrics"].keys() == {"exact_match", "top5", "left_exact_match", "left_top5"}
+
+
+def test_code_is_matched_and_never_run(cli, folder, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prompt = "open('ran', 'w')  # ___\n"
+    suffix = "    return a + b\n"
+    line = (
+        bothways.load(folder)
+        .fill("___{line}", prefix=prompt, suffix="\n" + suffix, n=1, effort=1)
+        .fills[0]
+        .gaps[0]
+    )
+    assert line.strip()
+    solutions = [line + "\n", "wrong\n", "two\nlines\n"]
+    saved(
+        [{"prompt": prompt, "suffix": suffix, "canonical_solution": s} for s in solutions],
+        "x-SingleLine.jsonl",
+    )
+    run = cli("eval", "code-infill", "--data", tmp_path, "--effort", 1)
+    assert run.status == 1
+    assert "50.0%" in run.out
+    assert "row 3: The solution is not one line" in run.err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_data_for_another_task_is_refused(cli, saved):
+    cli("eval", "winogrande", "--data", saved([{"text": "a ___", "answer": "b"}])).assert_refused(
+        "no column 'sentence'"
+    )
+    cli("eval", "cloze", "--data", saved([{"text": "no gap", "answer": "b"}])).assert_refused(
+        "row 1", "no gap"
+    )
