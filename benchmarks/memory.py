@@ -1,6 +1,6 @@
 """Peak memory of the command line, on an input and on one ten times as long. Linux and macOS.
 
-    python benchmarks/memory.py one_word.jsonl novel.txt
+python benchmarks/memory.py one_word.jsonl novel.txt
 """
 
 import argparse
@@ -41,7 +41,9 @@ def main() -> None:
         measure(f"fill, {20 * scale} rows", ["fill"], rows, "in.jsonl")
         sentences = (item["text"].replace("___{1}", item["answer"]) + "\n" for item in cycle(items))
         lines = "".join(islice(sentences, 100 * scale))
-        measure(f"score --left-only, {100 * scale:,} rows", ["score", "--left-only", "--lines"], lines, "in.txt")
+        measure(
+            f"score --left-only, {100 * scale:,} rows", ["score", "--left-only", "--lines"], lines, "in.txt"
+        )
 
         text = document[: 6_000 * scale]
         measure(f"score --left-only, {len(text):,} characters", ["score", "--left-only"], text, "in.txt")

@@ -69,12 +69,13 @@ def test_wide_search_equals_brute_force(tiny, case):
     [
         ("ab ___{1} ba", WORDS),
         ("ab ___{0,1} ba", ["", *WORDS]),
-        ("ab ___{2} ba", [f"{a} {b}" for a, b in product(strings("ab", 1, 6), repeat=2) if len(a + b) < 8]),
+        ("ab ___{2} ba", [f"{a} {b}" for a, b in product(WORDS, repeat=2) if len(a + b) <= 10]),
         ("ab ___ ba", strings("ab ", 1, 6)),
     ],
 )
 def test_gaps_of_unknown_length_equal_brute_force(tiny, template, fills):
     """Longer fills than the reference tries are too unlikely to be among the best eight."""
+    fills = [fill for fill in fills if overlapping_tokens(tiny.tokenizer, "ab ", fill, " ba") <= 4]
     truth = posterior(tiny.model, tiny.tokenizer, [f"ab {fill} ba" if fill else "ab ba" for fill in fills])
     assert_same_ranking(tiny.lm.fill(template, n=8, effort=6, max_tokens=4).fills, truth)
 

@@ -19,7 +19,12 @@ class Effort:
 
     def beam(self, gap: Gap, step: int) -> int:
         """How many ways to go on are tried at this token of a gap."""
-        width = 64 if step == 0 else 128 if step < gap.min_words <= 3 else 16
+        if step == 0:
+            width = 48
+        elif step < gap.min_words <= 3:
+            width = 128
+        else:  # past its first token, a lone word has few ways to go on
+            width = 8 if gap.max_words == 1 else 16
         return max(self._scaled(width), self.wanted)
 
     def beam_margin(self, gap: Gap) -> float:

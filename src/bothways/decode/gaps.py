@@ -23,6 +23,7 @@ class Gap:
     options: tuple[str, ...] = ()
     max_tokens: int = 0
     min_words: int = 1
+    max_words: int | None = None
     max_characters: int | None = None
     counted_tokens: range | None = None  # how many tokens of the filled text may overlap the fill
     is_line: bool = False
@@ -51,7 +52,7 @@ def words(low: int, high: int, max_tokens: int | None = None) -> Gap:
     fewest = max(low, 1)
     pattern = f"{WORD}(?:{BETWEEN_WORDS}{WORD}){{{fewest - 1},{high - 1}}}"
     limit = max(max_tokens or TOKENS_PER_WORD * high, fewest)
-    return Gap(regex.compile(pattern), _empty_if(low), limit, min_words=fewest)
+    return Gap(regex.compile(pattern), _empty_if(low), limit, min_words=fewest, max_words=high)
 
 
 def characters(low: int, high: int) -> Gap:
@@ -70,7 +71,10 @@ def choice(options: list[str]) -> Gap:
 def unspaced_runs(count: int) -> Gap:
     """That many runs of anything but white space: the alternatives to a word with its punctuation."""
     return Gap(
-        regex.compile(rf"\S+(?: \S+){{{count - 1}}}"), max_tokens=TOKENS_PER_WORD * count, min_words=count
+        regex.compile(rf"\S+(?: \S+){{{count - 1}}}"),
+        max_tokens=TOKENS_PER_WORD * count,
+        min_words=count,
+        max_words=count,
     )
 
 

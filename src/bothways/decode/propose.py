@@ -16,10 +16,13 @@ from bothways.decode.drafts import Draft, Search
 from bothways.decode.gaps import Gap
 from bothways.decode.jobs import Job
 from bothways.decode.partials import Partial, Walk
+from bothways.decode.race import head_start
 from bothways.decode.rehearsal import lift_from, rehearsal_nodes
 from bothways.decode.tree import Node
 
 TRIES_PER_PLACE = 200  # tokens examined for each place in the beam, once anything has been found
+WINDING_DOWN = 12  # a beam this small is about to end
+FILLS_TO_JUDGE_BY = 16
 LATER_WORD_LIFT = 0.5  # the rehearsal is about the first word, but says something of the others
 
 
@@ -49,10 +52,19 @@ class Proposer:
     def _run_beam(self, beam: list[Partial], rehearsal: list[Node]) -> Job[None]:
         rows = yield from self._look([*(partial.node for partial in beam), *rehearsal])
         first_lift = lift = lift_from(*(rows[node] for node in rehearsal)) if rehearsal else None
+        early_race: Job[list[Draft]] | None = None
         step = 0
         while True:
             chosen = self._advance(beam, rows, step, lift)
             rows.clear()
+            # A few long words can keep the beam going for several nearly empty passes. Let the race use them.
+            if (
+                early_race is None
+                and self._found
+                and len(chosen) <= WINDING_DOWN
+                and not self.search.chooser.samples
+            ):
+                early_race = head_start(self.search, self.gap, list(self._found.values()), self.is_last)
             for partial in chosen:
                 for fill in partial.fills:
                     self._add(partial.before, fill, partial)
@@ -62,6 +74,8 @@ class Proposer:
             lift = (
                 first_lift * LATER_WORD_LIFT if first_lift is not None and step < self.gap.min_words else None
             )
+            if early_race is not None:
+                next(early_race, None)
             rows = yield from self._look([partial.node for partial in beam])
 
     def _look(self, nodes: list[Node]) -> Job[dict[Node, Tensor]]:
@@ -95,14 +109,13 @@ class Proposer:
         """The best next steps of the whole beam that the gap allows."""
         search, effort = self.search, self.search.effort
         width = effort.beam(self.gap, step)
-        finished = [search.weight(draft, draft.glimpse) for draft in self._found.values()]
-        floor = floor_of(finished, effort.beam_margin(self.gap), effort.wanted)
+        floor = self._floor()
         options = heapq.merge(
             *(self._ranked(partial, rows[partial.node], lift, floor) for partial in beam), key=lambda o: -o[0]
         )
 
         def allowed() -> Iterator[tuple[float, float, Partial]]:
-            found_any = bool(finished)
+            found_any = bool(self._found)
             for tries, (lucky, weight, partial, token) in enumerate(options):
                 if found_any and tries > TRIES_PER_PLACE * width:
                     return
@@ -115,11 +128,25 @@ class Proposer:
         kept = search.chooser.keep(allowed(), width, floor)
         return [replace(partial, gain=partial.gain + gain) for partial, gain in kept]
 
+    def _floor(self) -> float:
+        """The weight below which an unfinished fill has no hope against the finished ones."""
+        search, found = self.search, self._found.values()
+        margin = search.effort.beam_margin(self.gap)
+        finished = [search.weight(draft, draft.glimpse) for draft in found]
+        floor = floor_of(finished, margin, search.effort.wanted)
+        if len(found) < FILLS_TO_JUDGE_BY:
+            return floor
+        # Those have paid for the token after the gap. If it was dear for all of them, it will be again.
+        toll = min(search.weight(d, d.filled) - weight for d, weight in zip(found, finished, strict=True))
+        return floor + max(0.0, toll - margin / 2)
+
     def _ranked(
         self, partial: Partial, row: Tensor, lift: Tensor | None, floor: float
     ) -> Iterator[tuple[float, float, Partial, int]]:
         """The tokens that could come next, best first, sorted only as far as they are asked for."""
-        base = partial.node.logprob + partial.gain + partial.promise
+        base = partial.node.logprob + partial.gain + partial.promise / max(1, partial.used)
+        if base <= floor and lift is None and not self.search.chooser.samples:
+            return
         weights = row if lift is None else row + lift
         fitting = self.search.vocabulary.starting_with(partial.owed)
         if partial.owed:

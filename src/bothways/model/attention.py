@@ -97,7 +97,7 @@ def attend(
 
     outputs = []
     lengths = [len(segment.layout) for segment in plan.segments]
-    parts = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+    parts = (tensor.split_with_sizes(lengths, dim=2) for tensor in (query, key, value))
     for segment, q, k, v in zip(plan.segments, *parts, strict=True):
         k, v = segment.visible(layer, k, v)
         bias = segment.bias(sliding_window, q)

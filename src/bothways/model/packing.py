@@ -27,13 +27,19 @@ class PackedLinear(nn.Module):
         return dense
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        count = len(rows)
-        # oneDNN keeps megabytes of compiled kernel for each number of rows, so allow few numbers.
-        if spare := -count % max(4, 1 << count.bit_length() >> 4):
-            rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.packed, self.bias, "none", [], "")
-        return outputs[:count].view(*inputs.shape[:-1], outputs.shape[1])
+        count = inputs.numel() // inputs.shape[-1]
+        # oneDNN keeps megabytes of compiled kernel for each number of rows, so large ones are rounded up.
+        spare = -count % (1 << count.bit_length() >> 4) if count > TYPICAL_ROWS else 0
+        if not spare:
+            return self._product(inputs)
+        padded = nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, spare))
+        return self._product(padded)[:count].view(*inputs.shape[:-1], -1)
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            inputs, self.packed, self.bias, "none", [], ""
+        )
+        return outputs
 
 
 def pack_linear_layers(model: nn.Module) -> None:
@@ -45,7 +51,7 @@ def pack_linear_layers(model: nn.Module) -> None:
         for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
             weight = getattr(parent, name).weight
             if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT:
-                setattr(parent, name, PackedLinear(getattr(parent, name)))
+                setattr(parent, name, PackedLinear(getattr(parent, name)).eval())
 
 
 def _is_supported() -> bool:

@@ -54,9 +54,8 @@ def fill_table(result: "FillResult") -> str:
         text = "".join(
             f"<mark>{_text(piece)}</mark>" if is_fill else _text(piece) for piece, is_fill in pieces
         )
-        rows.append(
-            f'<tr>{_numbers(f"{fill.probability:.1%}", f"{fill.logprob:.2f}")}<td class="text">{text}</td></tr>'
-        )
+        figures = _numbers(f"{fill.probability:.1%}", f"{fill.logprob:.2f}")
+        rows.append(f'<tr>{figures}<td class="text">{text}</td></tr>')
     return f"<table><tr><th>probability</th><th>logprob</th><th>text</th></tr>{''.join(rows)}</table>"
 
 
@@ -89,10 +88,9 @@ def _heated(result: "ScoreResult", side: str) -> str:
     parts, at = [], 0
     for word in scored:
         classes = "word marked" if marked.intersection(range(word.start, word.end)) else "word"
-        parts.append(
-            f'{_text(result.text[at : word.start])}<span class="{classes}" style="{_heat(getattr(word, side))}" '
-            f'title="{_figures(word)}">{_text(result.text[word.start : word.end])}</span>'
-        )
+        attributes = f'class="{classes}" style="{_heat(getattr(word, side))}" title="{_figures(word)}"'
+        between, inside = result.text[at : word.start], result.text[word.start : word.end]
+        parts.append(f"{_text(between)}<span {attributes}>{_text(inside)}</span>")
         at = word.end
     return "".join(parts) + _text(result.text[at:])
 
