@@ -38,6 +38,8 @@ SAVED = {
     "powershell.jsonl": JSONL.encode("utf-16"),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "fenced.csv": f"```csv\n{CSV}```\n".encode(),
+    "fenced.jsonl": f"```json\n{JSONL}```\n".encode(),
     "nameless": JSONL.encode(),
     "nameless-table": CSV.encode(),
 }
@@ -89,6 +91,7 @@ def test_awkward_cells(read):
     [
         ("a.csv", 'id,text\n1,a\n2,"never closed\n3,"c"\n', "never closed"),
         ("a.csv", "id,text\n1,a\n2,b, and more\n3,c\n", "3 cells"),
+        ("a.csv", "id,text\n1,a\n2,b\0\n3,c\n", "NUL"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{\n{"text": "c"}\n', "not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n[1]\n{"text": "c"}\n', "not a JSON object"),
@@ -110,6 +113,7 @@ def test_a_bad_row_spoils_no_other(read, name, content, problem):
     [
         ("a.csv", "id,texts\n1,a\n", r"no column 'text' \(did you mean 'texts'\?\)"),
         ("a.csv", "id;sentence\n1;a\n", "its columns are 'id', 'sentence'"),
+        ("a.csv", "id,type\n1,text\n2,image\n", "its columns are 'id', 'type'"),
         ("a.csv", "text,text\na,b\n", "two columns"),
         ("a.jsonl", '{"sentence": "a"}\n', "its columns are 'sentence'"),
         ("a.jsonl", "plain words\n", "not JSONL"),

@@ -107,14 +107,15 @@ def run(work: Work[Request], given: str | Source, outputs: dict[Path | None, str
             tally.expected = count_rows(given)
 
         writers = [
-            stack.enter_context(_writing(path, kind, work, source, is_single, tally, messages))
+            stack.enter_context(_writing(path, kind, work, head[0], is_single, tally, messages))
             for path, kind in outputs.items()
         ]
         decoder = model.load(messages)._decoder
 
         def status() -> Status:
             if is_single:
-                return "steps", decoder.meter.done, decoder.meter.total
+                done = decoder.network.tokens_run
+                return "tokens (roughly)", done, max(decoder.expected_tokens, done + 1)
             return "rows", tally.results + tally.failures, tally.expected
 
         shares_screen = None in outputs and sys.stdout.isatty()
@@ -157,16 +158,14 @@ def _writing(
     path: Path | None,
     kind: str,
     work: Work[Request],
-    source: OpenSource,
+    first: Row,
     is_single: bool,
     tally: Tally,
     messages: Messages,
 ) -> Iterator[Writer]:
     def writer_on(stream: TextIO) -> Writer:
         if kind in ("csv", "tsv"):
-            return CsvWriter(
-                stream, work.csv_columns, "," if kind == "csv" else "\t", source.format == "jsonl"
-            )
+            return CsvWriter(stream, work.csv_columns, "," if kind == "csv" else "\t", first.is_ragged)
         if kind == "html":
             return HtmlWriter(stream, has_legend=work.csv_columns == SCORE_COLUMNS)
         return JsonWriter(stream) if kind == "json" else TableWriter(stream, has_headings=not is_single)

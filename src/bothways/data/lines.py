@@ -58,7 +58,7 @@ class Lines:
     def __iter__(self) -> Iterator[str]:
         is_first = True
         while line := self._read_line():
-            if "\0" in line:
+            if line.count("\0") > (0 if is_first else 1):  # a stray one spoils only its row
                 raise self._binary()
             if len(line) > LONGEST_LINE:
                 raise BothwaysError(f"{self.name} has a line of over {LONGEST_LINE:,} characters; split it.")

@@ -1,5 +1,6 @@
 """Opening any supported file as a stream of rows."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from bothways.data.rows import Row
 from bothways.data.tables import Numbered, header_in, table_rows
 from bothways.errors import BothwaysError
 
+CODE_FENCE = re.compile(r"```\w*\s*")
 Format = Literal["text", "jsonl", "csv", "tsv"]
 FORMATS: dict[str, Format] = {
     ".txt": "text",
@@ -60,6 +62,8 @@ def open_source(source: Source, warn: Callable[[str], None] = lambda _: None) ->
             raise BothwaysError(
                 f"{file.name} is {kind.upper()}, and --lines is for text; drop it, or add --format text."
             )
+        if kind != "text" and CODE_FENCE.fullmatch(head[-1][1]):  # as when copied from a chat or a wiki
+            lines = (entry for entry in lines if not CODE_FENCE.fullmatch(entry[1]))
         if kind == "jsonl":
             rows = json_rows(file.name, lines, source.columns)
         elif kind != "text":

@@ -43,7 +43,7 @@ def is_json_object(line: str) -> bool:
 def _rows(source: str, lines: Numbered) -> Iterator[Row]:
     for number, (line_number, text, value) in enumerate(_values(source, lines), 1):
         if isinstance(value, dict):
-            yield Row(number, line_number, value)
+            yield Row(number, line_number, value, is_ragged=True)
         else:
             cause = (
                 f"is not valid JSON ({value})" if isinstance(value, ValueError) else "is not a JSON object"
@@ -53,6 +53,7 @@ def _rows(source: str, lines: Numbered) -> Iterator[Row]:
                 line_number,
                 problem=f'The line {cause}; write it like {{"text": "..."}}.',
                 raw=text.strip(),
+                is_ragged=True,
             )
 
 

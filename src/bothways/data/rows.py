@@ -14,6 +14,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it could not be read
     raw: str = ""  # what stood there instead
+    is_ragged: bool = False  # other rows of its file may have fields that it lacks
 
     @property
     def place(self) -> str:
@@ -30,6 +31,8 @@ class Row:
             raise BothwaysError(
                 f"The {column!r} field is {_json_type(value)}, not text; give a quoted string."
             )
+        if "\0" in value:
+            raise BothwaysError("The text holds a NUL character, as binary files do; remove it.")
         return value
 
     def label(self, column: str) -> str:

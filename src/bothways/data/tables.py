@@ -4,7 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from bothways.data.lines import LONGEST_LINE
@@ -44,18 +44,26 @@ def _as_header(line: str, delimiter: str) -> Header:
 
 
 def _find_header(source: str, lines: Numbered, columns: Sequence[str], delimiter: str) -> Header:
-    columns_seen: list[list[str]] = []
+    titles: list[str] = []
     for _, line in islice(((number, line) for number, line in lines if line.strip()), TITLE_LINES):
         if declared := re.fullmatch(r'"?sep=(.)"?\s*', line):  # Excel's own hint
             delimiter = declared[1]
-        elif header := header_in(line, columns[0], delimiter):
+        elif (header := header_in(line, columns[0], delimiter)) and not _is_data(header, titles):
             return _checked(source, header, columns)
         else:
-            columns_seen += [_as_header(line, other).names for other in DELIMITERS]
-    if not columns_seen:
+            titles.append(line)
+    if not titles:
         raise BothwaysError(f"{source} is empty; give a header and at least one row.")
-    likeliest = max(columns_seen[: len(DELIMITERS)], key=len)
+    likeliest = max((_as_header(titles[0], other).names for other in DELIMITERS), key=len)
     raise missing_column(source, columns[0], likeliest)
+
+
+def _is_data(header: Header, above: list[str]) -> bool:
+    """A row may hold the column's name as a value. Under a line as full as itself, it is no header."""
+    if not above or above[0].startswith("#"):
+        return False
+    first = _as_header(above[0], header.delimiter)
+    return not first.is_spaced and sum(map(bool, first.names)) >= max(2, sum(map(bool, header.names)))
 
 
 def _checked(source: str, header: Header, columns: Sequence[str]) -> Header:
@@ -72,10 +80,15 @@ def _rows(lines: Numbered, header: Header) -> Iterator[Row]:
     number = 0
     while first := (unread.popleft() if unread else next(lines, None)):
         cells = _record(first[1], unread, lines, header)
-        if cells is not None and (not "".join(cells).strip() or [c.strip() for c in cells] == header.names):
-            continue  # a blank row, or the header again where two files were joined
+        if cells is not None and (not "".join(cells).strip() or _repeats(header, cells)):
+            continue
         number += 1
-        yield _row(number, *first, cells, header)
+        yield replace(_row(number, *first, cells, header), is_ragged="" in header.names)
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Whether this is the header again, as where two files were joined."""
+    return len(cells) > 1 and [cell.strip().lstrip("\ufeff") for cell in cells] == header.names
 
 
 def _record(line: str, unread: deque[tuple[int, str]], lines: Numbered, header: Header) -> list[str] | None:

@@ -1,6 +1,6 @@
 """What every job on one model shares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from bothways import limits
@@ -13,19 +13,11 @@ PROBE = "One dog barked at the moon all night."
 
 
 @dataclass
-class Meter:
-    """Counts gaps, words and windows, so that one long text can show its progress."""
-
-    done: int = 0
-    total: int = 0
-
-
-@dataclass
 class Decoder:
     network: Network
     vocabulary: Vocabulary
     window: int  # the most tokens that one text may have, the beginning-of-text token included
-    meter: Meter = field(default_factory=Meter)
+    expected_tokens: int = 0  # a rough total of the work asked for so far, for a progress bar
 
     @classmethod
     def checked(cls, model: Any, tokenizer: Any, window: int | None = None) -> "Decoder":

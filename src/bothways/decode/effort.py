@@ -51,6 +51,11 @@ class Effort:
         """Gaps are searched together as long as they lie within this many tokens."""
         return max(self._scaled(256), 128)
 
+    @property
+    def usual_tokens(self) -> int:
+        """Roughly what one gap costs."""
+        return self._scaled(250)
+
     def _scaled(self, width: int) -> int:
         return round(width * 2.0 ** (self.level - DEFAULT_EFFORT))
 

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import math
 import secrets
+from bisect import bisect_left
 from dataclasses import replace
 
 from bothways.decode.chooser import Chooser, log_total
@@ -29,10 +30,14 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
     open_line = template.gaps[-1].is_line and not template.literals[-1]
     searched = replace(template, literals=(*template.literals[:-1], "\n")) if open_line else template
 
-    fits = len(decoder.vocabulary.encode("".join(template.literals)).tokens) < decoder.window
+    starts = decoder.vocabulary.encode("".join(template.literals)).starts
+    fits = len(starts) < decoder.window
     context = LeftContext(decoder, decoder.window if fits else LOCAL_CONTEXT)
     runs = split_runs(decoder, searched, effort)
-    decoder.meter.total += len(template.gaps)
+    before = bisect_left(starts, len(template.literals[0]))
+    context_tokens = before + settings.n * (len(starts) - before) if fits else len(runs) * LOCAL_CONTEXT // 2
+    decoder.expected_tokens += context_tokens + len(template.gaps) * effort.usual_tokens
+
     best = [Finalist((), 0.0, 0.0)] * (settings.n if settings.sample else 1)
     for run in runs:
         left = context.ending_with(template.render(best[0].fills)[0], run.tokens)
@@ -44,7 +49,6 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
                 "loosen its length, or raise --max-tokens or --effort."
             )
         best = _combine(best, finalists, settings.n, chooser)
-        decoder.meter.done += len(run.gaps)
 
     texts = {finalist.fills: template.render(finalist.fills) for finalist in best}
     exact = yield from _whole_logprobs(

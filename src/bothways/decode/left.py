@@ -66,14 +66,13 @@ def left_scores(decoder: Decoder, tree: TokenTree, text: str, spelled: Encoding)
         measured.update(zip(indices, rows, strict=True))
 
     windows = _windows(len(tokens), decoder.window)
-    decoder.meter.total += len(windows)
+    decoder.expected_tokens += sum(end - start for start, _, end in windows)
     for start, first, end in windows:
         tree = tree if start == 0 else decoder.new_tree()
         nodes = tree.root.extend(tokens[start : end - 1]).path()[first - start :]
         index_of = {node: index for index, node in enumerate(nodes, first)}
         tree.read(nodes, measure)
         yield [tree]
-        decoder.meter.done += 1
 
     steps, boundaries, entropies, ranks = zip(*(measured[i] for i in range(len(targets))), strict=True)
     return LeftScores([0.0, *accumulate(steps[:-1])], list(boundaries), list(entropies), [*map(int, ranks)])

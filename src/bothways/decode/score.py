@@ -40,11 +40,11 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
     words = _merge_shared_tokens(words, spelled)
     spans = [_trimmed(whole, start + shift, end + shift) for start, end in passage.spans]
     rows = [] if settings.spans_only else words
+    places, effort = [] if settings.left_only else sorted({*rows, *spans}), Effort(settings.effort)
 
+    decoder.expected_tokens += len(places) * effort.usual_tokens // 2
     left = yield from left_scores(decoder, tree, whole, spelled)
-    both: dict[Offsets, float] = {}
-    if not settings.left_only:
-        both = yield from _two_sided(decoder, tree, whole, sorted({*rows, *spans}), Effort(settings.effort))
+    both = yield from _two_sided(decoder, tree, whole, places, effort)
 
     def measures(start: int, end: int) -> tuple[float, float | None, float, int]:
         own = bisect_right(spelled.ends, start)
@@ -108,14 +108,12 @@ def _two_sided(
 ) -> Job[dict[Offsets, float]]:
     context = LeftContext(decoder, LOCAL_CONTEXT)
     context.tree = tree
-    decoder.meter.total += len(places)
     surprisals: list[float] = []
     for first in range(0, len(places), WORDS_AT_ONCE):
         group = places[first : first + WORDS_AT_ONCE]
         surprisals += yield from together(
             [_estimate(decoder, context, text, *place, effort) for place in group]
         )
-        decoder.meter.done += len(group)
     return dict(zip(places, surprisals, strict=True))
 
 

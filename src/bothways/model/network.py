@@ -28,6 +28,7 @@ class Network:
         self.config = model.config.get_text_config(decoder=True)
         self.context = _context_length(self.config)
         self.refusal: str | None = None  # why layouts cannot run here, if the load-time check says so
+        self.tokens_run = 0
         self._modules = list(model.modules())
         unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
@@ -103,6 +104,7 @@ class Network:
                 self.config._attn_implementation_internal = native
 
     def _logits(self, tokens: Tensor, keep: Tensor, **keywords: Any) -> Tensor:
+        self.tokens_run += int(keep.sum())
         tokens, keep = tokens.to(self.device), keep.to(self.device)
         # The model applies its own head: several families scale or cap what comes out of it.
         if self._slices_logits:
