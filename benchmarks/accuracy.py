@@ -36,7 +36,7 @@ class MaskedPeer:
             best = self.model(ids).logits[0, unfilled].softmax(-1).max(-1)
             surest = int(best.values.argmax())
             ids[0, unfilled.pop(surest)] = best.indices[surest]
-        return self.tokenizer.decode(ids[0, places]).strip()
+        return self.tokenizer.decode(ids[0, places], clean_up_tokenization_spaces=False).strip()
 
 
 def share(hits: list[bool]) -> str:

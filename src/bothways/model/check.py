@@ -74,6 +74,7 @@ def _unreported_window(network: Network, plan: Plan) -> bool:
 
 def _close(ours: Tensor, native: Tensor, network: Network) -> bool:
     """Within rounding, measured against how much the logits vary at all."""
-    full_precision = torch.finfo(network.model.dtype).bits >= 32
+    # A GPU may be set to round float32 products to 10 bits.
+    tolerance = 0.1 if torch.finfo(network.model.dtype).bits < 32 else 5e-4 if native.is_cpu else 1e-2
     ours, native = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (ours, native))
-    return bool((ours - native).norm() <= native.norm() * (5e-4 if full_precision else 0.1))
+    return bool((ours - native).norm() <= native.norm() * tolerance)

@@ -106,7 +106,9 @@ def _beginning_token(tokenizer: Any, config: Any) -> int:
     for token in choices:
         if isinstance(token, int) and 0 <= token < config.vocab_size:
             return token
-    raise BothwaysError("The tokenizer has no beginning- or end-of-text token; set its bos_token.")
+    raise BothwaysError(
+        "The tokenizer has no beginning- or end-of-text token; use a causal model, or set its bos_token."
+    )
 
 
 def _byte_level_alphabet() -> dict[int, int]:
