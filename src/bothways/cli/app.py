@@ -21,6 +21,7 @@ INTERRUPTED = 130
 
 app = typer.Typer(
     add_completion=False,
+    rich_markup_mode=None,  # boxed help takes three times as long to appear
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )

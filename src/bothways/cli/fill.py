@@ -1,11 +1,16 @@
 """bothways fill"""
 
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from bothways.cli import options
+from bothways.errors import BothwaysError
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_FILLS, DEFAULT_MODEL, FillSettings
+
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
 
 GAP_FORMS = """\b
 ___                  any length, even part of a word
@@ -22,7 +27,7 @@ def fill(
     effort: options.Effort = DEFAULT_EFFORT,
     sample: Annotated[bool, Option("--sample", help="Draw fills at random, by their probability.")] = False,
     seed: Annotated[int | None, Option(help="Make --sample repeatable.")] = None,
-    gap: Annotated[str | None, Option(help="Another gap marker than ___, such as _ or <mask>.")] = None,
+    gap: Annotated[str | None, Option(help="Another gap marker than ___, such as _ or [MASK].")] = None,
     prefix: Annotated[str | None, Option(help="Text before the gap, never read as markup.")] = None,
     suffix: Annotated[str | None, Option(help="Text after the gap, never read as markup.")] = None,
     max_tokens: Annotated[
@@ -46,13 +51,13 @@ def fill(
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import FILL_COLUMNS
     from bothways.data.reading import Source
-    from bothways.decode.markup import read_template
+    from bothways.decode.markup import Template, read_template
 
     settings = FillSettings(n, effort, sample, seed, gap, max_tokens)
     if text is None and input_path is None and (prefix, suffix) != (None, None):
         text = gap or "___"
 
-    def run(decoder: Any, templates: Any) -> Any:
+    def run(decoder: "Decoder", templates: Iterable[Template | BothwaysError]) -> Iterator[pipeline.Outcome]:
         from bothways.decode.batch import fill_all
 
         return fill_all(decoder, templates, settings)

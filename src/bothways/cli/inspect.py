@@ -12,7 +12,7 @@ inspect = Typer(help="Look inside: how a text is laid out for a model.")
 @inspect.command()
 def layout(
     text: Annotated[
-        str, Argument(help="Double square brackets mark what to predict; gaps with options make a tree.")
+        str, Argument(help="[[Brackets]] mark what to predict; gaps with options make a tree.")
     ] = "The [[dog barked]] all night",
     kind: Annotated[
         Literal["causal", "anchored", "acgpt", "tree"] | None,

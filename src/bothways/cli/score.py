@@ -1,6 +1,7 @@
 """bothways score"""
 
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -8,9 +9,12 @@ from bothways.cli import options
 from bothways.errors import BothwaysError
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, Punctuation, ScoreSettings
 
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
+
 
 def score(
-    text: Annotated[str | None, Argument(help="Text to score. Double square brackets mark a span.")] = None,
+    text: Annotated[str | None, Argument(help="Text to score. [[Brackets]] mark a span.")] = None,
     left_only: Annotated[
         bool, Option("--left-only", help="Skip the two-sided estimate. Far faster.")
     ] = False,
@@ -20,19 +24,16 @@ def score(
     context: Annotated[str | None, Option(help="Text that comes first and is not scored.")] = None,
     punctuation: Annotated[Punctuation, Option(help="With its word, or in rows of its own.")] = "attach",
     word_ending: Annotated[bool, Option(help="Count the chance that a word ends where it does.")] = True,
-    markup: Annotated[bool, Option(help="Read double square brackets as marks.")] = True,
+    markup: Annotated[bool, Option(help="Read [[brackets]] as marks.")] = True,
     effort: options.Effort = DEFAULT_EFFORT,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
     input_path: options.Input = None,
     output: options.Output = None,
     column: options.Column = "text",
-    context_column: Annotated[
-        str | None, Option(help="A column that comes first and is not scored.", rich_help_panel=options.FILES)
-    ] = None,
+    context_column: Annotated[str | None, Option(help="A column that comes first and is not scored.")] = None,
     target_column: Annotated[
-        str | None,
-        Option(help="A column with the only word or phrase to score.", rich_help_panel=options.FILES),
+        str | None, Option(help="A column with the only word or phrase to score.")
     ] = None,
     lines: options.Lines = False,
     input_format: options.Format = None,
@@ -63,7 +64,7 @@ def score(
             marked, settings, before, None if target_column is None else row.label(target_column)
         )
 
-    def run(decoder: Any, passages: Any) -> Any:
+    def run(decoder: "Decoder", passages: Iterable[Passage | BothwaysError]) -> Iterator[pipeline.Outcome]:
         from bothways.decode.batch import score_all
 
         return score_all(decoder, passages, settings)

@@ -22,48 +22,58 @@ from bothways.settings import FillSettings
 
 
 def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[FillResult]:
-    chooser = Chooser(_seed_for(template.source, settings.seed) if settings.sample else None)
-    effort = Effort(settings.effort, settings.n)
-    if settings.sample:
-        effort = effort.for_sampling()
     # With nothing after it, the likeliest line would be the shortest, so make it end like a line.
     open_line = template.gaps[-1].is_line and not template.literals[-1]
     searched = replace(template, literals=(*template.literals[:-1], "\n")) if open_line else template
 
     starts = decoder.vocabulary.encode("".join(template.literals)).starts
     fits = len(starts) < decoder.window
-    context = LeftContext(decoder, decoder.window if fits else LOCAL_CONTEXT)
-    runs = split_runs(decoder, searched, effort)
     before = bisect_left(starts, len(template.literals[0]))
-    context_tokens = before + settings.n * (len(starts) - before) if fits else len(runs) * LOCAL_CONTEXT // 2
-    decoder.expected_tokens += context_tokens + len(template.gaps) * effort.usual_tokens
+    decoder.expected_tokens += before + settings.n * (len(starts) - before) if fits else LOCAL_CONTEXT
+
+    context = LeftContext(decoder, decoder.window if fits else LOCAL_CONTEXT)
+    best = yield from _search_runs(decoder, context, searched, settings)
+
+    rendered = {finalist.fills: template.render(finalist.fills) for finalist in best}
+    text_of = {fills: text for fills, (text, _) in rendered.items()}
+    exact = yield from _whole_logprobs(decoder, context.tree, [*text_of.values()] if fits else [])
+    if exact:
+        best = [replace(finalist, logprob=exact[text_of[finalist.fills]]) for finalist in best]
+    if not settings.sample:
+        distinct: dict[str, Finalist] = {}
+        for finalist in best:
+            distinct.setdefault(text_of[finalist.fills], finalist)
+        best = (_complete_lines if open_line else _reranked)([*distinct.values()])
+    fills = [
+        Fill(text_of[f.fills], list(f.fills), f.logprob, math.exp(f.log_share), rendered[f.fills][1])
+        for f in best
+    ]
+    return FillResult(template.source, fills, windowed=not exact)
+
+
+def _search_runs(
+    decoder: Decoder, context: LeftContext, template: Template, settings: FillSettings
+) -> Job[list[Finalist]]:
+    """The n best ways to fill all the gaps, or n draws. Each run sees the leading fills of those before."""
+    chooser = Chooser(_seed_for(template.source, settings.seed) if settings.sample else None)
+    effort = Effort(settings.effort, settings.n)
+    if settings.sample:
+        effort = effort.for_sampling()
+    decoder.expected_tokens += len(template.gaps) * effort.usual_tokens
 
     best = [Finalist((), 0.0, 0.0)] * (settings.n if settings.sample else 1)
-    for run in runs:
+    for run in split_runs(decoder, template, effort):
         left = context.ending_with(template.render(best[0].fills)[0], run.tokens)
         search = Search(decoder, context.tree, left, effort, chooser)
         finalists = yield from search_gaps(search, run.gaps, run.literals)
         if not finalists:
+            first, last = len(best[0].fills) + 1, len(best[0].fills) + len(run.gaps)
+            which = f"gap {first}" if first == last else f"gaps {first} to {last}"
             raise BothwaysError(
-                f"Found nothing that fits gap {len(best[0].fills) + 1}; "
-                "loosen its length, or raise --max-tokens or --effort."
+                f"Found nothing that fits {which}; loosen the length, or raise --max-tokens or --effort."
             )
         best = _combine(best, finalists, settings.n, chooser)
-
-    texts = {finalist.fills: template.render(finalist.fills) for finalist in best}
-    exact = yield from _whole_logprobs(
-        decoder, context.tree, [text for text, _ in texts.values()] if fits else []
-    )
-    if exact:
-        best = [replace(finalist, logprob=exact[texts[finalist.fills][0]]) for finalist in best]
-    if not settings.sample:
-        best = list({texts[finalist.fills][0]: finalist for finalist in reversed(best)}.values())[::-1]
-        best = _complete_lines(best) if open_line else _reranked(best)
-    fills = [
-        Fill(texts[f.fills][0], list(f.fills), f.logprob, math.exp(f.log_share), texts[f.fills][1])
-        for f in best
-    ]
-    return FillResult(template.source, fills, windowed=not exact)
+    return best
 
 
 def _seed_for(text: str, seed: int | None) -> int:

@@ -110,7 +110,8 @@ def _run_pass(network: Network, trees: list[TokenTree], limit: int) -> None:
         else:
             logits = _plain_logits(network, [node for nodes in taken.values() for node in nodes])
         logits = logits.float()
-        logprobs = torch.log_softmax(logits, -1, out=logits)
+        # On a CPU, touching fresh memory for a second copy takes longer than the arithmetic.
+        logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
         if bool(logprobs[:, 0].isnan().any()):
             raise BothwaysError(NOT_A_NUMBER)
         for (tree, nodes), rows in zip(
