@@ -49,28 +49,32 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--effort", type=int, default=DEFAULT_EFFORT)
+    parser.add_argument("--alone", action="store_true", help="skip the left-only baseline and the peer")
     arguments = parser.parse_args()
 
-    lm, peer = bothways.load(arguments.model), MaskedPeer()
+    lm, peer = bothways.load(arguments.model), None if arguments.alone else MaskedPeer()
     for path in arguments.files:
         items = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
         texts, answers = [item["text"] for item in items], [item["answer"] for item in items]
         started = time.perf_counter()
         ranked = [[fill.gaps[0] for fill in r.fills] for r in lm.fill_many(texts, effort=arguments.effort)]
         seconds = (time.perf_counter() - started) / len(items)
-        lefts = (text[: WORD_GAP.search(text).end()] for text in texts)
-        guesses = {
-            "bothways": [fills[0] for fills in ranked],
-            "left only": [r.fills[0].gaps[0] for r in lm.fill_many(lefts, n=1, effort=arguments.effort)],
-            "ModernBERT": [peer.fill(text) for text in texts],
-        }
-        hits = {name: list(map(str.__eq__, guessed, answers)) for name, guessed in guesses.items()}
-        hits["bothways, top 5"] = list(map(list.__contains__, ranked, answers))
-
+        hits = [fills[0] == answer for fills, answer in zip(ranked, answers, strict=True)]
         print(f"{path.name}: {len(items)} items, {seconds:.2f} s each")
-        for name, correct in hits.items():
-            print(f"  {name:16} {share(correct)}")
-        lead = torch.tensor(hits["bothways"]).double() - torch.tensor(hits["ModernBERT"]).double()
+        print(f"  bothways    {share(hits)}")
+        print(f"  its top 5   {share(list(map(list.__contains__, ranked, answers)))}", flush=True)
+        if peer is None:
+            continue
+
+        lefts = lm.fill_many(
+            (text[: WORD_GAP.search(text).end()] for text in texts), n=1, effort=arguments.effort
+        )
+        print(
+            f"  left only   {share([r.fills[0].gaps[0] == a for r, a in zip(lefts, answers, strict=True)])}"
+        )
+        peer_hits = [peer.fill(text) == answer for text, answer in zip(texts, answers, strict=True)]
+        print(f"  ModernBERT  {share(peer_hits)}")
+        lead = torch.tensor(hits).double() - torch.tensor(peer_hits).double()
         error = lead.std() / len(lead) ** 0.5
         print(f"  lead over ModernBERT, paired: {100 * lead.mean():+.1f} ± {100 * error:.1f}", flush=True)
 

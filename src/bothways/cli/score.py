@@ -43,7 +43,7 @@ def score(
     dtype: options.Dtype = None,
     window: options.Window = None,
 ) -> None:
-    """Give each word's surprisal in bits, from the left and from both sides."""
+    """Give each word's surprisal, from the left and from both sides."""
     from bothways.cli import pipeline
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import SCORE_COLUMNS
