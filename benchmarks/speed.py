@@ -52,15 +52,17 @@ def time_a_gap(lm: bothways.LanguageModel, peer: IncrementalLMScorer, texts: lis
         for batch in candidates:
             peer.sequence_score(batch, reduction=torch.sum, bos_token=True)
 
-    alone, batched, theirs = [], [], []
+    alone, batched, hasty, theirs = [], [], [], []
     for turn in range(rounds):
         part = texts[turn::rounds]
         candidates = [sentences(text) for text in part]
         alone.append(seconds(lambda part=part: [lm.fill(text) for text in part]) / len(part))
         theirs.append(seconds(lambda candidates=candidates: by_peer(candidates)) / len(part))
         batched.append(seconds(lambda part=part: list(lm.fill_many(part))) / len(part))
+        hasty.append(seconds(lambda part=part: list(lm.fill_many(part, n=1, effort=1))) / len(part))
     report("a one-word gap, one call each", alone, theirs)
     report("a one-word gap, from a file", batched, theirs)
+    report("a one-word gap, from a file, -n 1 --effort 1", hasty, theirs)
 
 
 def time_left_scores(

@@ -7,6 +7,7 @@ yields them; it is resumed when they have it all.
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Generic, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from bothways.decode.tree import Node, TokenTree
 from bothways.errors import BothwaysError
 from bothways.model.attention import Plan
+from bothways.model.memory import release_free_memory
 from bothways.model.network import NOT_A_NUMBER, Network
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ Job = Generator[Sequence[TokenTree], None, T]
 CPU_PASS_SLOTS = 256  # larger passes are no faster a token
 GPU_PASS_SLOTS = 2048
 LOGITS_PER_SLOT = 65_536  # passes shrink for larger vocabularies, whose logits would fill the memory
+PASSES_BETWEEN_RELEASES = 12
 MOST_JOBS = 128
 MOST_CACHED_SLOTS = 2048
 
@@ -49,7 +52,7 @@ def run_jobs(network: Network, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysE
     limit = min(limit, limit * LOGITS_PER_SLOT // network.vocabulary_size)
     upcoming = iter(jobs)
     running: deque[_Running[T]] = deque()
-    while True:
+    for passes in count(1):
         while _has_room(running, limit) and (job := next(upcoming, None)) is not None:
             running.append(_Running(job))
             running[-1].advance()
@@ -57,6 +60,8 @@ def run_jobs(network: Network, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysE
             return
         if waiting := [tree for tree in _trees(running) if tree.waiting]:
             _run_pass(network, waiting, limit)
+        if passes % PASSES_BETWEEN_RELEASES == 0:
+            release_free_memory()
         for started in running:
             started.advance()
         while running and running[0].outcome:
@@ -101,7 +106,8 @@ def _run_pass(network: Network, trees: list[TokenTree], limit: int) -> None:
         else:
             taken[tree] = tree.next_nodes(limit)
         limit -= len(taken[tree])
-        if limit == 0:
+        # Searches grow after they start. The later ones then wait, rather than all growing at once.
+        if limit == 0 or sum(len(served.cache) for served in taken) > MOST_CACHED_SLOTS:
             break
 
     with network.inferring():
