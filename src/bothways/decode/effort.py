@@ -20,7 +20,7 @@ class Effort:
     def beam(self, gap: Gap, step: int) -> int:
         """How many ways to go on are tried at this token of a gap."""
         if step == 0:
-            width = 64 if gap.max_words == 1 else 48
+            width = 48
         elif step < gap.min_words <= 3:
             width = 128
         else:  # past its first token, a lone word has few ways to go on
