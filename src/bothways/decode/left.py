@@ -73,6 +73,8 @@ def left_scores(decoder: Decoder, tree: TokenTree, text: str, spelled: Encoding)
         index_of = {node: index for index, node in enumerate(nodes, first)}
         tree.read(nodes, measure)
         yield [tree]
+        if len(windows) > 1:
+            tree.forget()  # or the first window's cache would stay beside each later one
 
     steps, boundaries, entropies, ranks = zip(*(measured[i] for i in range(len(targets))), strict=True)
     return LeftScores([0.0, *accumulate(steps[:-1])], list(boundaries), list(entropies), [*map(int, ranks)])

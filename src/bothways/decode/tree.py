@@ -127,6 +127,12 @@ class TokenTree:
                 logprobs if len(rows) == len(nodes) else logprobs[torch.tensor(rows)],
             )
 
+    def forget(self) -> None:
+        """Free the cache. The probabilities stay, and any slot that is needed again runs again."""
+        for node in self._cached:
+            node.slot = None
+        self.cache, self._cached, self._parents = Cache(), [], []
+
     def _give_slot(self, node: Node) -> None:
         parent_slot = None if node.parent is None else node.parent.slot
         node.slot = len(self._cached)
