@@ -9,38 +9,65 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bothways.comparison.api import compare
     from bothways.errors import BothwaysError
-    from bothways.evaluation import evaluate
+    from bothways.evaluation.api import evaluate
     from bothways.language_model import LanguageModel, load
-    from bothways.results import EvalResult, Fill, FillResult, ScoreResult, Span, Word
+    from bothways.layout import Layout
+    from bothways.methods import Batch, Example, Method, Term
+    from bothways.results import (
+        CompareResult,
+        EvalResult,
+        Fill,
+        FillResult,
+        ScoreResult,
+        Span,
+        TrainResult,
+        Word,
+    )
+    from bothways.training.api import export, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "Batch",
     "BothwaysError",
+    "CompareResult",
     "EvalResult",
+    "Example",
     "Fill",
     "FillResult",
     "LanguageModel",
+    "Layout",
+    "Method",
     "ScoreResult",
     "Span",
+    "Term",
+    "TrainResult",
     "Word",
+    "compare",
     "evaluate",
+    "export",
     "load",
+    "train",
 ]
 
 # PyTorch takes seconds to import, which `bothways --help` must not wait for.
 _HOMES = {
-    "BothwaysError": "errors",
-    "evaluate": "evaluation",
-    "LanguageModel": "language_model",
-    "load": "language_model",
+    "comparison.api": ["compare"],
+    "errors": ["BothwaysError"],
+    "evaluation.api": ["evaluate"],
+    "language_model": ["LanguageModel", "load"],
+    "layout": ["Layout"],
+    "methods": ["Batch", "Example", "Method", "Term"],
+    "training.api": ["export", "train"],
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'bothways' has no attribute {name!r}")
-    return getattr(import_module(f"bothways.{_HOMES.get(name, 'results')}"), name)
+    home = next((module for module, names in _HOMES.items() if name in names), "results")
+    return getattr(import_module(f"bothways.{home}"), name)
 
 
 def __dir__() -> list[str]:

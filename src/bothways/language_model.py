@@ -11,7 +11,7 @@ from bothways.decode.markup import read_template
 from bothways.decode.words import read_passage
 from bothways.errors import BothwaysError, attempt, unless_failed
 from bothways.model.device import choose_device, choose_dtype
-from bothways.model.loading import load_pretrained
+from bothways.model.opening import open_model
 from bothways.model.packing import pack_linear_layers
 from bothways.results import FillResult, ScoreResult
 from bothways.settings import DEFAULT_MODEL, FillOptions, FillSettings, ScoreOptions, ScoreSettings
@@ -36,6 +36,12 @@ class LanguageModel:
         """False if the model failed the load-time check, and so works by slower plain passes."""
         return self._decoder.network.refusal is None
 
+    @property
+    def method(self) -> str | None:
+        """How its run was trained, such as "acgpt". None for a stock model."""
+        record = self._decoder.record
+        return None if record is None else str(record.method["name"])
+
     def fill(
         self, text: str | None = None, *, prefix: str = "", suffix: str = "", **options: Unpack[FillOptions]
     ) -> FillResult:
@@ -49,6 +55,7 @@ class LanguageModel:
             sample, seed: draw the fills at random, in proportion to their probability.
             gap: another marker than ___, such as "[MASK]".
             max_tokens: the longest fill for a gap of unknown length, of words, or of a line.
+            fast: with an AC-GPT run, do not rescore gaps of a known number of tokens.
         """
         settings = FillSettings(**options)
         template = read_template(text, settings, prefix, suffix)
@@ -145,7 +152,7 @@ def load(
     dtype: str | None = None,
     window: int | None = None,
 ) -> LanguageModel:
-    """Load a hub name or a folder, or wrap a transformers model and its tokenizer.
+    """Load a hub name, a folder or a run, or wrap a transformers model and its tokenizer.
 
     A wrapped model is shared, not copied, and goes on working as before.
 
@@ -159,18 +166,18 @@ def load(
                 "A named model brings its own tokenizer; pass a loaded model with yours, or omit it."
             )
         name, place = os.path.expanduser(model), choose_device(device)  # noqa: PTH111 (a hub name is no path)
-        model, tokenizer = load_pretrained(name, place, choose_dtype(dtype, place))
-        pack_linear_layers(model)
-    elif not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
+        opened = open_model(name, place, choose_dtype(dtype, place))
+        pack_linear_layers(opened.model)
+        return LanguageModel(Decoder.checked(opened.model, opened.tokenizer, window, opened.record), name)
+    if not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise BothwaysError(
             f"Cannot use a {type(model).__name__}; pass a name, or an AutoModelForCausalLM model."
         )
-    elif tokenizer is None:
+    if tokenizer is None:
         raise BothwaysError("A loaded model needs its tokenizer; call bothways.load(model, tokenizer).")
-    elif device is not None or dtype is not None:
+    if device is not None or dtype is not None:
         raise BothwaysError("bothways never moves or casts your model; call model.to(...) yourself first.")
-    else:
-        name = model.config.name_or_path or type(model).__name__
+    name = model.config.name_or_path or type(model).__name__
     return LanguageModel(Decoder.checked(model, tokenizer, window), name)
 
 

@@ -14,6 +14,10 @@ SMALLEST_WINDOW = 16
 DEFAULT_WINDOW = 8_192
 EXAMPLES = 100_000
 DRAWN_SLOTS = 80
+ROW_TOKENS = 8_192
+BATCH_ROWS = 65_536
+SEPARATOR_CHARACTERS = 200
+COMPARED_RUNS = 2_000
 
 
 def check_range(name: str, value: int, low: int, high: int) -> None:

@@ -1,4 +1,4 @@
-"""What `fill`, `score` and `evaluate` return. The fields are the keys of the command line's JSON."""
+"""What the commands return. The fields are the keys of the command line's JSON."""
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from rich.console import RenderableType
 
-from bothways.report import html, terminal
+from bothways.report import comparison, html, terminal
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class FillResult(Result):
     input: str
     fills: list[Fill]  # best first, or in the order drawn
     windowed: bool  # if so, `logprob` covers only the text near the gaps
+    given_length: bool = False  # if so, `logprob` is of the fills alone, given the rest and their lengths
 
     def __rich__(self) -> RenderableType:
         return terminal.fill_table(self)
@@ -102,3 +103,39 @@ class EvalResult(Result):
 
     def __rich__(self) -> RenderableType:
         return terminal.eval_table(self)
+
+
+@dataclass(frozen=True)
+class TrainResult(Result):
+    run: str  # the folder, which `load` and -m take
+    method: str
+    steps: int
+    tokens: int  # of text; a method may run more slots than that
+    epochs: float
+    seconds: float
+    tokens_per_second: float  # without validating and saving
+    peak_memory: int  # bytes, of one process or device
+    loss: float | None  # over the last logged steps
+    validation_loss: float | None
+    not_used_whole: dict[str, int]  # how many examples were cut or skipped, by reason
+
+    def __rich__(self) -> RenderableType:
+        return terminal.train_table(self)
+
+
+@dataclass(frozen=True)
+class CompareResult(Result):
+    title: str
+    description: str
+    size: str | None  # None for finished runs
+    baseline: str
+    notes: list[str]  # ways in which the runs were not treated alike
+    planned: int  # more than there are runs, in the results.json of a comparison that has not finished
+    runs: list[dict[str, Any]]
+    summary: list[dict[str, Any]]  # over seeds
+
+    def __rich__(self) -> RenderableType:
+        return comparison.tables(self)
+
+    def _html(self) -> str:
+        return comparison.body(self)

@@ -73,7 +73,7 @@ def _tree(text: str, labels: Labels) -> Layout:
     texts = (template.render(fills)[0] for fills in product(*(gap.options for gap in template.gaps)))
     ends: list[Node] = [tree.root.extend(labels.encode(filled)[0]) for filled in texts]
     tree.read(ends, lambda *unused: None)
-    return tree.next_segment(limits.DRAWN_SLOTS + 1)[1].layout
+    return tree.next_segments(limits.DRAWN_SLOTS + 1)[0].layout
 
 
 def _words(text: str) -> list[tuple[str, int, int]]:
@@ -81,9 +81,9 @@ def _words(text: str) -> list[tuple[str, int, int]]:
 
 
 def _tokens_of(model: str) -> Callable[[str], list[tuple[str, int, int]]]:
-    from bothways.model.loading import load_vocabulary
+    from bothways.model.opening import open_vocabulary
 
-    vocabulary = load_vocabulary(model)
+    vocabulary = open_vocabulary(model)
 
     def split(text: str) -> list[tuple[str, int, int]]:
         spelled = vocabulary.encode(text)

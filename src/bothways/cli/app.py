@@ -3,16 +3,21 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
 from io import TextIOWrapper
+from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
 
 from bothways import __version__
+from bothways.cli.compare import compare
 from bothways.cli.evaluate import evaluate
 from bothways.cli.fill import GAP_FORMS, fill
 from bothways.cli.inspect import inspect
 from bothways.cli.score import score
+from bothways.cli.train import export, train
 from bothways.errors import BothwaysError, first_line
 from bothways.report.text import visible
 
@@ -27,7 +32,10 @@ app = typer.Typer(
 )
 app.command(epilog=GAP_FORMS)(fill)
 app.command()(score)
+app.command()(train)
 app.command("eval")(evaluate)
+app.command()(compare)
+app.command()(export)
 app.add_typer(inspect, name="inspect")
 
 
@@ -42,8 +50,17 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    plugin: Annotated[
+        list[Path] | None, typer.Option(help="Run this Python file first, for the methods that it defines.")
+    ] = None,
 ) -> None:
-    """Fill gaps and score words from both sides, with any causal language model."""
+    """Fill gaps, score words and train from both sides, with any causal language model."""
+    for path in plugin or []:
+        if not path.is_file():
+            raise BothwaysError(f"There is no file {path}; name a Python file for --plugin.")
+        loader = SourceFileLoader(f"bothways_plugin_{path.stem}", str(path))
+        sys.modules[loader.name] = ModuleType(loader.name)  # dataclasses look their module up
+        loader.exec_module(sys.modules[loader.name])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,9 +86,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError) or "memory" in str(error)):
             raise
-        return _refuse("Out of memory; lower --window, --effort or -n, or use a smaller model.")
+        return _refuse(
+            "Out of memory; lower --window, --effort, -n or --length, raise --accumulation, or use a smaller model."
+        )
 
 
 def _refuse(message: str) -> int:
-    print(f"error: {visible(message)}", file=sys.stderr)
+    print(f"error: {visible(message)}", file=sys.stderr, flush=True)
     return BAD_INPUT

@@ -1,19 +1,40 @@
 """bothways eval"""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from bothways.cli import options
-from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
+from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL
+from bothways.settings.evaluation import DEFAULT_JUDGE, TEXT_TASKS, TextTaskSettings
 
 
 def evaluate(
-    task: Annotated[str, Argument(help="cloze, winogrande or code-infill.")],
-    data: Annotated[Path | None, Option(help="The task's examples: a file or a folder.")] = None,
-    limit: Annotated[int | None, Option(help="Use only this many examples, from the start.")] = None,
+    task: Annotated[
+        str,
+        Argument(
+            help="On gaps: cloze, winogrande or code-infill. On text: perplexity, conditionals or mauve."
+        ),
+    ],
+    data: options.Data = None,
+    limit: Annotated[
+        int | None, Option(help="Use only this many examples or windows, from the start.")
+    ] = None,
     effort: options.Effort = DEFAULT_EFFORT,
+    length: Annotated[
+        int | None, Option(help="Tokens in a window of text. Default: by task and model.")
+    ] = None,
+    every: Annotated[int | None, Option(help="Use one window in this many.")] = None,
+    seed: Annotated[int | None, Option(help="For the queries and samples. Default: 0.")] = None,
+    judge: Annotated[
+        str | None, Option(help=f"The model that MAUVE reads with. Default: {DEFAULT_JUDGE}.")
+    ] = None,
+    separator: options.Separator = None,
+    column: options.TextColumn = None,
+    prompt_column: options.PromptColumn = None,
+    response_column: options.ResponseColumn = None,
+    encoding: options.Encoding = None,
+    part: options.Part = None,
     as_json: options.Json = False,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = None,
@@ -21,29 +42,20 @@ def evaluate(
     window: options.Window = None,
 ) -> None:
     """Measure a model on a task, beside the left context alone."""
-    from rich.console import Console
-
-    from bothways.cli.messages import Messages
+    flags = {name: value for name, value in locals().items() if name in TextTaskSettings.setting_names()}
     from bothways.cli.model_choice import ModelChoice
-    from bothways.cli.writers import json_line
-    from bothways.tasks import find_task
+    from bothways.cli.writers import print_result
+    from bothways.evaluation.api import prepared
+    from bothways.report.messages import Messages
 
-    chosen, messages = find_task(task), Messages()
-    settings = FillSettings(n=max(chosen.metrics.values()), effort=effort)
-    examples = chosen.examples(data, limit)
-    loaded = ModelChoice(model, device, dtype, window).load(messages)
-
-    from bothways.evaluation import measure
-
-    done: list[None] = []
-    with messages.progress(lambda: ("examples", len(done), len(examples))):
-        result = measure(
-            chosen, loaded, examples, settings, {"data": str(data), "limit": limit}, lambda: done.append(None)
-        )
+    flags["separator"] = options.unescaped(separator)
+    for_text = {
+        name: value for name, value in flags.items() if value is not None and name not in ("data", "limit")
+    }
+    evaluation, messages = prepared(task, data or None, limit, effort, for_text), Messages()
+    result = evaluation.of(ModelChoice(model, device, dtype, window).load(messages), messages)
     for problem in result.skipped:
         messages.say(problem)
-    if as_json:
-        print(json_line(result.to_dict()), end="")
-    else:
-        Console().print(result)
-    raise Exit(1 if result.skipped else 0)
+    print_result(result, as_json)
+    # A large corpus nearly always has a blank or overlong row, and its measurement stands all the same.
+    raise Exit(1 if result.skipped and task not in TEXT_TASKS else 0)

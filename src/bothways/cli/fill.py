@@ -33,6 +33,9 @@ def fill(
     max_tokens: Annotated[
         int | None, Option(help="Longest fill. Default: 16 for ___, 48 for a line, 8 a word.")
     ] = None,
+    fast: Annotated[
+        bool, Option("--fast", help="With an acgpt run: do not rescore gaps of a known number of tokens.")
+    ] = False,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
     input_path: options.Input = None,
@@ -53,7 +56,7 @@ def fill(
     from bothways.data.reading import Source
     from bothways.decode.markup import Template, read_template
 
-    settings = FillSettings(n, effort, sample, seed, gap, max_tokens)
+    settings = FillSettings(n, effort, sample, seed, gap, max_tokens, fast)
     if text is None and input_path is None and (prefix, suffix) != (None, None):
         text = gap or "___"
 

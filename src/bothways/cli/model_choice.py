@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bothways import limits
-from bothways.cli.messages import Messages
+from bothways.report.messages import Messages
 
 if TYPE_CHECKING:
     from bothways.language_model import LanguageModel

@@ -7,7 +7,7 @@ from typer import Option
 
 from bothways import limits
 
-Model = Annotated[str, Option("--model", "-m", help="A hub name or a folder.")]
+Model = Annotated[str, Option("--model", "-m", help="A hub name, a folder or a run.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best here.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: by device.")]
 Window = Annotated[
@@ -30,3 +30,24 @@ Format = Annotated[
     Option("--format", help="The input's format. Default: by its name and first line."),
 ]
 Encoding = Annotated[str | None, Option(help="The input's encoding. Default: detected.")]
+
+Data = Annotated[
+    list[str] | None,
+    Option(help="A file, a folder, or a hub data set as OWNER/NAME[:CONFIG][@SPLIT]. May repeat."),
+]
+Separator = Annotated[str | None, Option(help=r"What ends a document, such as '<|endoftext|>' or '\n\n'.")]
+TextColumn = Annotated[str | None, Option(help="The column with the text or conversation. Default: by name.")]
+PromptColumn = Annotated[str | None, Option(help="The column with what is given and not predicted.")]
+ResponseColumn = Annotated[str | None, Option(help="The column with what follows it.")]
+Part = Annotated[
+    Literal["all", "train", "test"] | None, Option(help="test is every tenth passage, and train is the rest.")
+]
+Steps = Annotated[int | None, Option(help="Stop after this many steps.")]
+Minutes = Annotated[float | None, Option(help="Stop after this many minutes.")]
+Tokens = Annotated[int | None, Option(help="Stop after this many tokens of text.")]
+Set = Annotated[list[str] | None, Option("--set", help="NAME=VALUE, for any setting. May repeat.")]
+
+
+def unescaped(separator: str | None) -> str | None:
+    """A shell makes it awkward to type a line break."""
+    return separator and separator.replace("\\r\\n", "\n").replace("\\n", "\n").replace("\\t", "\t")

@@ -8,7 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TextIO, TypeVar
 
-from bothways.cli.messages import Messages, Status
 from bothways.cli.model_choice import ModelChoice
 from bothways.cli.writers import SCORE_COLUMNS, CsvWriter, Entry, HtmlWriter, JsonWriter, TableWriter, Writer
 from bothways.data.batches import batches
@@ -17,6 +16,7 @@ from bothways.data.output import OutputFile
 from bothways.data.reading import OpenSource, Source, count_rows, extension, open_source
 from bothways.data.rows import Row, find_column
 from bothways.errors import BothwaysError, attempt
+from bothways.report.messages import Messages, Status
 from bothways.results import FillResult, ScoreResult
 
 if TYPE_CHECKING:

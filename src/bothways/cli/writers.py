@@ -14,7 +14,7 @@ from rich.text import Text
 from bothways.errors import BothwaysError
 from bothways.report import html
 from bothways.report.text import UNSAFE, visible
-from bothways.results import FillResult, ScoreResult
+from bothways.results import FillResult, Result, ScoreResult
 
 FILL_COLUMNS = ["item", "input", "rank", "text", "gaps", "logprob", "probability", "error"]
 SCORE_COLUMNS = [
@@ -171,3 +171,10 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value.strip()):
         return "'" + value
     return value
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if as_json:
+        print(json_line(result.to_dict()), end="")
+    else:
+        Console().print(result)

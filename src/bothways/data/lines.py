@@ -56,12 +56,17 @@ class Lines:
             self._file.close()
 
     def __iter__(self) -> Iterator[str]:
+        for line in self.pieces():
+            if len(line) > LONGEST_LINE:
+                raise BothwaysError(f"{self.name} has a line of over {LONGEST_LINE:,} characters; split it.")
+            yield line
+
+    def pieces(self) -> Iterator[str]:
+        """The lines, of which a very long one comes in parts."""
         is_first = True
         while line := self._read_line():
             if line.count("\0") > (0 if is_first else 1):  # a stray one spoils only its row
                 raise self._binary()
-            if len(line) > LONGEST_LINE:
-                raise BothwaysError(f"{self.name} has a line of over {LONGEST_LINE:,} characters; split it.")
             yield self._repaired(line.removeprefix("\ufeff") if is_first else line)
             is_first = False
 

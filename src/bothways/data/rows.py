@@ -54,13 +54,19 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
     return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
 
 
-def missing_column(source: str, wanted: str, names: Iterable[str]) -> BothwaysError:
+class MissingColumnError(BothwaysError):
+    names: list[str]  # the columns that there are
+
+
+def missing_column(source: str, wanted: str, names: Iterable[str]) -> MissingColumnError:
     names = list(names)
     listed = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
-    return BothwaysError(
+    error = MissingColumnError(
         f"{source} has no column {wanted!r}{suggest(wanted, names)}; its columns are {listed}. "
         "Rename one, or name it with the matching column option."
     )
+    error.names = names
+    return error
 
 
 def _json_type(value: Any) -> str:

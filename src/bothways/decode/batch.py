@@ -20,8 +20,12 @@ MOST_SHARERS = 16
 def fill_all(
     decoder: Decoder, templates: Iterable[Template | BothwaysError], settings: FillSettings
 ) -> Iterator[FillResult | BothwaysError]:
+    if settings.fast and not decoder.sees_ahead:
+        raise BothwaysError(
+            "--fast needs a model that sees ahead; name a run of `bothways train acgpt`, or drop it."
+        )
     jobs = (_failing(t) if isinstance(t, BothwaysError) else fill(decoder, t, settings) for t in templates)
-    return run_jobs(decoder.network, jobs)
+    return run_jobs(decoder, jobs)
 
 
 def score_all(
@@ -40,7 +44,7 @@ def score_all(
             sharers += 1
             yield score(decoder, tree, passage, settings)
 
-    return run_jobs(decoder.network, jobs())
+    return run_jobs(decoder, jobs())
 
 
 def _failing(error: BothwaysError) -> Job[NoReturn]:

@@ -1,15 +1,17 @@
 """What every job on one model shares."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from bothways import limits
 from bothways.decode.tree import TokenTree
-from bothways.model.check import layout_refusal
+from bothways.layout import NO_TARGET
+from bothways.methods import ACGPT, Causal, Example, Method, restored
+from bothways.model.check import checked_network
 from bothways.model.network import Network
 from bothways.model.vocabulary import Vocabulary
-
-PROBE = "One dog barked at the moon all night."
+from bothways.runs.record import Record
 
 
 @dataclass
@@ -17,24 +19,39 @@ class Decoder:
     network: Network
     vocabulary: Vocabulary
     window: int  # the most tokens that one text may have, the beginning-of-text token included
+    record: Record | None = None  # None for a stock model
+    method: Method = field(default_factory=Causal)
     expected_tokens: int = 0  # a rough total of the work asked for so far, for a progress bar
 
     @classmethod
-    def checked(cls, model: Any, tokenizer: Any, window: int | None = None) -> "Decoder":
+    def checked(
+        cls, model: Any, tokenizer: Any, window: int | None = None, record: Record | None = None
+    ) -> "Decoder":
         """Wrap a model, after finding out whether it runs layouts or needs plain passes."""
-        network = Network(model)
-        vocabulary = Vocabulary(tokenizer, network.config)
+        network, vocabulary = checked_network(model, tokenizer)
+        method = Causal() if record is None else restored(record.method)
         if window is None:
             window = min(network.context or limits.DEFAULT_WINDOW, limits.DEFAULT_WINDOW)
+            if record is not None and (record.base is None or not method.stays_causal):
+                window = record.length + 1  # it has never read anything longer in this way
         limits.check_range(
             "window", window, limits.SMALLEST_WINDOW, network.context or limits.TEXT_CHARACTERS
         )
-        # The numbered tokens make up the length if a tiny vocabulary cannot spell the sentence.
-        assorted = dict.fromkeys(
-            [vocabulary.bos, *vocabulary.encode(PROBE).tokens, *range(min(8, vocabulary.size))]
-        )
-        network.refusal = layout_refusal(network, ([*assorted] * 8)[:8])
-        return cls(network, vocabulary, window)
+        return cls(network, vocabulary, window, record, method)
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether it was trained to predict a token from later ones."""
+        return isinstance(self.method, ACGPT) or not self.method.stays_causal
+
+    @property
+    def trained_length(self) -> int:
+        """How many tokens a conditional query should have, where there is a choice."""
+        return self.window - 1 if self.record is None else min(self.record.length, self.window - 1)
 
     def new_tree(self) -> TokenTree:
         return TokenTree(self.vocabulary.bos)
+
+    def example(self, tokens: Sequence[int], prompt: int = 0) -> Example:
+        mask = None if self.record is None else self.record.mask_token
+        return Example(tokens, prompt, self.vocabulary.bos, NO_TARGET if mask is None else mask)

@@ -11,6 +11,7 @@ from bothways.decode.chooser import Chooser, log_total
 from bothways.decode.decoder import Decoder
 from bothways.decode.drafts import Search
 from bothways.decode.effort import Effort
+from bothways.decode.fast import fast_fill
 from bothways.decode.jobs import Job
 from bothways.decode.markup import Template
 from bothways.decode.search import Finalist, search_gaps
@@ -22,6 +23,10 @@ from bothways.settings import FillSettings
 
 
 def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[FillResult]:
+    seed = _seed_for(template.source, settings.seed)
+    if settings.fast and (result := (yield from fast_fill(decoder, template, settings, seed))) is not None:
+        return result
+
     # With nothing after it, the likeliest line would be the shortest, so make it end like a line.
     open_line = template.gaps[-1].is_line and not template.literals[-1]
     searched = replace(template, literals=(*template.literals[:-1], "\n")) if open_line else template
@@ -32,7 +37,7 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
     decoder.expected_tokens += before + settings.n * (len(starts) - before) if fits else LOCAL_CONTEXT
 
     context = LeftContext(decoder, decoder.window if fits else LOCAL_CONTEXT)
-    best = yield from _search_runs(decoder, context, searched, settings)
+    best = yield from _search_runs(decoder, context, searched, settings, seed)
 
     rendered = {finalist.fills: template.render(finalist.fills) for finalist in best}
     text_of = {fills: text for fills, (text, _) in rendered.items()}
@@ -52,10 +57,10 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
 
 
 def _search_runs(
-    decoder: Decoder, context: LeftContext, template: Template, settings: FillSettings
+    decoder: Decoder, context: LeftContext, template: Template, settings: FillSettings, seed: int
 ) -> Job[list[Finalist]]:
     """The n best ways to fill all the gaps, or n draws. Each run sees the leading fills of those before."""
-    chooser = Chooser(_seed_for(template.source, settings.seed) if settings.sample else None)
+    chooser = Chooser(seed if settings.sample else None)
     effort = Effort(settings.effort, settings.n)
     if settings.sample:
         effort = effort.for_sampling()

@@ -8,22 +8,42 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from bothways.decode.tree import Node, TokenTree
+from bothways.decode.decoder import Decoder
+from bothways.decode.plain import plain_logits, queried_logits
+from bothways.decode.tree import TokenTree
 from bothways.errors import BothwaysError
-from bothways.model.attention import Plan
+from bothways.model.attention import Plan, Segment
 from bothways.model.memory import release_free_memory
-from bothways.model.network import NOT_A_NUMBER, Network
+from bothways.model.network import NOT_A_NUMBER
 
 T = TypeVar("T")
-Job = Generator[Sequence[TokenTree], None, T]
+U = TypeVar("U")
 
-CPU_PASS_SLOTS = 256  # larger passes are no faster a token
-GPU_PASS_SLOTS = 2048
+
+class Asker(Protocol):
+    """A tree, or anything else that waits for log probabilities."""
+
+    @property
+    def waiting(self) -> int: ...
+
+    @property
+    def cached(self) -> int: ...
+
+    def next_segments(self, limit: int) -> list[Segment]: ...
+
+    def record(self, logprobs: Tensor) -> None: ...
+
+
+Job = Generator[Sequence[Asker], None, T]
+
+SMALL_PASS_SLOTS = 256  # on a CPU, larger passes are no faster a token
+LARGE_PASS_SLOTS = 2048
+NARROW = 256  # ... unless the model is this narrow
 LOGITS_PER_SLOT = 65_536  # passes shrink for larger vocabularies, whose logits would fill the memory
 PASSES_BETWEEN_RELEASES = 12
 MOST_JOBS = 128
@@ -33,22 +53,24 @@ MOST_CACHED_SLOTS = 2048
 @dataclass
 class _Running(Generic[T]):
     job: Job[T]
-    trees: Sequence[TokenTree] = ()
+    askers: Sequence[Asker] = ()
     outcome: list[T | BothwaysError] = field(default_factory=list)  # empty until the job ends
 
     def advance(self) -> None:
-        while not self.outcome and not any(tree.waiting for tree in self.trees):
+        while not self.outcome and not any(asker.waiting for asker in self.askers):
             try:
-                self.trees = next(self.job)
+                self.askers = next(self.job)
             except StopIteration as stop:
-                self.trees, self.outcome = (), [stop.value]
+                self.askers, self.outcome = (), [stop.value]
             except BothwaysError as error:
-                self.trees, self.outcome = (), [error.with_traceback(None)]
+                self.askers, self.outcome = (), [error.with_traceback(None)]
 
 
-def run_jobs(network: Network, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysError]:
+def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysError]:
     """Each job's result, or its error, in order. Jobs start only when a pass has room for them."""
-    limit = CPU_PASS_SLOTS if network.device.type == "cpu" else GPU_PASS_SLOTS
+    network = decoder.network
+    is_narrow = network.config.hidden_size <= NARROW
+    limit = SMALL_PASS_SLOTS if network.device.type == "cpu" and not is_narrow else LARGE_PASS_SLOTS
     limit = min(limit, limit * LOGITS_PER_SLOT // network.vocabulary_size)
     upcoming = iter(jobs)
     running: deque[_Running[T]] = deque()
@@ -58,8 +80,8 @@ def run_jobs(network: Network, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysE
             running[-1].advance()
         if not running:
             return
-        if waiting := [tree for tree in _trees(running) if tree.waiting]:
-            _run_pass(network, waiting, limit)
+        if waiting := [asker for asker in _askers(running) if asker.waiting]:
+            _run_pass(decoder, waiting, limit)
         if passes % PASSES_BETWEEN_RELEASES == 0:
             release_free_memory()
         for started in running:
@@ -72,74 +94,63 @@ def together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
     """One job that takes several through their steps side by side."""
     results: dict[int, T] = {}
     while len(results) < len(jobs):
-        trees: list[TokenTree] = []
+        askers: list[Asker] = []
         for index, job in enumerate(jobs):
             if index not in results:
                 try:
-                    trees += next(job)
+                    askers += next(job)
                 except StopIteration as stop:
                     results[index] = stop.value
-        yield trees
+        yield askers
     return [results[index] for index in range(len(jobs))]
 
 
-def _trees(running: Iterable[_Running[T]]) -> list[TokenTree]:
-    return list(dict.fromkeys(tree for started in running for tree in started.trees))
+def both(first: Job[T], second: Job[U]) -> Job[tuple[T, U]]:
+    jobs: list[Job[Any]] = [first, second]
+    results = yield from together(jobs)
+    return results[0], results[1]
+
+
+def _askers(running: Iterable[_Running[T]]) -> list[Asker]:
+    return list(dict.fromkeys(asker for started in running for asker in started.askers))
 
 
 def _has_room(running: Sequence[_Running[T]], limit: int) -> bool:
-    trees = _trees(running)
+    askers = _askers(running)
     return (
         len(running) < MOST_JOBS
-        and sum(tree.waiting for tree in trees) < limit
-        and sum(len(tree.cache) + tree.waiting for tree in trees) < MOST_CACHED_SLOTS
+        and sum(asker.waiting for asker in askers) < limit
+        and sum(asker.cached + asker.waiting for asker in askers) < MOST_CACHED_SLOTS
     )
 
 
-def _run_pass(network: Network, trees: list[TokenTree], limit: int) -> None:
-    taken: dict[TokenTree, list[Node]] = {}
-    segments = []
-    for tree in trees:
-        if network.refusal is None:
-            taken[tree], segment = tree.next_segment(limit)
-            segments.append(segment)
+def _run_pass(decoder: Decoder, askers: list[Asker], limit: int) -> None:
+    network = decoder.network
+    # Without a cache, each node needs the whole text before it.
+    uncached = network.refusal is not None or not decoder.method.stays_causal
+    trees = [asker for asker in askers if isinstance(asker, TokenTree)] if uncached else []
+    rows: dict[Asker, int] = {}
+    segments, nodes = [], []
+    for asker in trees or askers:
+        if trees and isinstance(asker, TokenTree):
+            nodes += (taken := asker.next_nodes(limit))
+            rows[asker], limit = len(taken), limit - len(taken)
         else:
-            taken[tree] = tree.next_nodes(limit)
-        limit -= len(taken[tree])
+            segments += (own := asker.next_segments(limit))
+            rows[asker] = sum(len(segment.layout.slots) for segment in own)
+            limit -= sum(len(segment.layout) for segment in own)
         # Searches grow after they start. The later ones then wait, rather than all growing at once.
-        if limit == 0 or sum(len(served.cache) for served in taken) > MOST_CACHED_SLOTS:
+        if limit <= 0 or sum(served.cached for served in rows) > MOST_CACHED_SLOTS:
             break
 
     with network.inferring():
         if segments:
-            logits = network.run(Plan(segments))
+            logits = network.run(Plan(segments)).float()
         else:
-            logits = _plain_logits(network, [node for nodes in taken.values() for node in nodes])
-        logits = logits.float()
+            logits = (plain_logits if decoder.method.stays_causal else queried_logits)(decoder, nodes).float()
         # On a CPU, touching fresh memory for a second copy takes longer than the arithmetic.
         logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
         if bool(logprobs[:, 0].isnan().any()):
             raise BothwaysError(NOT_A_NUMBER)
-        for (tree, nodes), rows in zip(
-            taken.items(), logprobs.split([*map(len, taken.values())]), strict=True
-        ):
-            tree.record(nodes, rows)
-
-
-def _plain_logits(network: Network, nodes: list[Node]) -> Tensor:
-    """For a model that cannot run layouts: one whole text for each branch that these nodes lie on."""
-    unassigned = {node: row for row, node in enumerate(nodes)}
-    texts, wanted, rows = [], [], []
-    for leaf in sorted(nodes, key=lambda node: -node.position):
-        if leaf in unassigned:
-            path = leaf.path()
-            texts.append([node.token for node in path])
-            wanted.append([node.position for node in path if node in unassigned])
-            rows += [unassigned.pop(path[position]) for position in wanted[-1]]
-
-    batches, start = [], 0
-    while start < len(texts):
-        end = start + max(1, GPU_PASS_SLOTS // len(texts[start]))
-        batches.append(network.run_plain(texts[start:end], wanted[start:end]))
-        start = end
-    return torch.cat(batches)[torch.tensor(rows).argsort()]
+        for asker, own_rows in zip(rows, logprobs.split([*rows.values()]), strict=True):
+            asker.record(own_rows)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from bothways.decode.chooser import floor_of
 from bothways.decode.drafts import Draft, Search
+from bothways.decode.foresight import foresight
 from bothways.decode.gaps import Gap
-from bothways.decode.jobs import Job
+from bothways.decode.jobs import Job, both
 from bothways.decode.partials import Partial, Walk
 from bothways.decode.race import head_start
 from bothways.decode.rehearsal import lift_from, rehearsal_nodes
@@ -43,15 +44,20 @@ class Proposer:
 
         beam = [partial for before in drafts for partial in self._walk.entrances(before)]
         if beam:
-            yield from self._run_beam(beam, rehearsal_nodes(self.search, drafts[0], self.literal))
+            yield from self._run_beam(beam, drafts[0])
         # A tokenizer that rewrites its input may have no path of its own to any fill.
         self._found = self._found or self._misspelled
         yield from self._look([])
         return list(self._found.values())
 
-    def _run_beam(self, beam: list[Partial], rehearsal: list[Node]) -> Job[None]:
-        rows = yield from self._look([*(partial.node for partial in beam), *rehearsal])
-        first_lift = lift = lift_from(*(rows[node] for node in rehearsal)) if rehearsal else None
+    def _run_beam(self, beam: list[Partial], leader: Draft) -> Job[None]:
+        rehearsal = rehearsal_nodes(self.search, leader, self.literal)
+        rows, foreseen = yield from both(
+            self._look([*(partial.node for partial in beam), *rehearsal]),
+            foresight(self.search, self.gap, leader, self.literal),
+        )
+        hints = [rows[node] for node in rehearsal] + ([] if foreseen is None else [foreseen])
+        first_lift = lift = lift_from(*hints) if rehearsal else None
         early_race: Job[list[Draft]] | None = None
         step = 0
         while True:

@@ -33,9 +33,10 @@ def rehearsal_nodes(search: Search, before: Draft, literal: str) -> list[Node]:
     return nodes if all(node.position < search.decoder.window for node in nodes) else []
 
 
-def lift_from(left: Tensor, rehearsed: Tensor) -> Tensor:
-    """What to add to the left context's log probabilities to get an even mixture of the two."""
-    return (torch.logaddexp(left, rehearsed) - math.log(2) - left).nan_to_num(0.0, 0.0, 0.0)
+def lift_from(left: Tensor, *hints: Tensor) -> Tensor:
+    """What to add to the left context's log probabilities to get an even mixture of them and the hints."""
+    mixture = torch.stack([left, *hints]).logsumexp(0) - math.log(1 + len(hints))
+    return (mixture - left).nan_to_num(0.0, 0.0, 0.0)
 
 
 def patience(following: int) -> float:

@@ -2,7 +2,8 @@
 
 The two-sided probability of a word is its text's share among all the texts that differ only in that
 word. A stock model cannot sum over those, so we search for the likeliest, as `fill` does, with the
-true word pinned among them. That is an estimate, and the result says so.
+true word pinned among them. That is an estimate, and the result says so. A model that sees ahead
+needs no search, but must be told how many tokens the word has.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,9 +17,10 @@ from bothways.decode.drafts import Search
 from bothways.decode.effort import Effort
 from bothways.decode.jobs import Job, together
 from bothways.decode.left import BITS, left_scores
+from bothways.decode.queries import token_logprobs
 from bothways.decode.search import search_gaps
 from bothways.decode.tree import TokenTree
-from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, beginning
+from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, around, beginning
 from bothways.decode.words import Passage, is_unspaced, word_offsets
 from bothways.errors import BothwaysError
 from bothways.model.vocabulary import Encoding
@@ -44,9 +46,12 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
 
     decoder.expected_tokens += len(places) * effort.usual_tokens // 2
     left = yield from left_scores(decoder, tree, whole, spelled)
-    both = yield from _two_sided(decoder, tree, whole, places, effort)
+    if decoder.sees_ahead and places:
+        for_words, for_spans = yield from _given_length(decoder, whole, spelled, rows, spans)
+    else:
+        for_words = for_spans = yield from _two_sided(decoder, tree, whole, places, effort)
 
-    def measures(start: int, end: int) -> tuple[float, float | None, float, int]:
+    def measures(start: int, end: int, both: dict[Offsets, float]) -> tuple[float, float | None, float, int]:
         own = bisect_right(spelled.ends, start)
         surprisal = left.surprisal(
             _first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending
@@ -59,19 +64,20 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
         text=passage.text,
         logprob=left.before[-1] - left.before[_first_token(whole, spelled, shift)],
         words=[
-            Word(whole[start:end], start - shift, end - shift, *measures(start, end)) for start, end in rows
+            Word(whole[start:end], start - shift, end - shift, *measures(start, end, for_words))
+            for start, end in rows
         ],
         spans=[
             Span(
                 whole[start:end],
                 start - shift,
                 end - shift,
-                *measures(start, end),
+                *measures(start, end, for_spans),
                 bisect_right(word_ends, start),
             )
             for start, end in spans
         ],
-        both_kind=None if settings.left_only else "estimate",
+        both_kind=None if settings.left_only else "given_length" if decoder.sees_ahead else "estimate",
         windowed=len(spelled.tokens) >= decoder.window,
     )
 
@@ -101,6 +107,47 @@ def _merge_shared_tokens(words: list[Offsets], spelled: Encoding) -> list[Offset
         else:
             merged.append((start, end))
     return merged
+
+
+def _given_length(
+    decoder: Decoder, text: str, spelled: Encoding, words: list[Offsets], spans: list[Offsets]
+) -> Job[tuple[dict[Offsets, float], dict[Offsets, float]]]:
+    """Each word is hidden alone. The spans are hidden together, so that theirs add up to a joint surprisal."""
+
+    def surprisals(hidden: list[Offsets]) -> Job[dict[Offsets, float]]:
+        owner: dict[int, Offsets] = {}
+        for start, end in hidden:
+            for index in range(_first_token(text, spelled, start), bisect_left(spelled.starts, end)):
+                owner.setdefault(index, (start, end))  # a token that two spans share counts once
+        bits = dict.fromkeys(hidden, 0.0)
+        for run in _runs_that_fit(sorted(owner), decoder.window * 3 // 4):
+            view = around(decoder, run[0], run[-1] + 1, len(spelled.tokens))
+            assert view is not None
+            # Spans of earlier runs are given, as they would be in one long pass.
+            given = [index - view.start for index in view if index < run[0] or index not in owner]
+            tokens, asked = spelled.tokens[view.start : view.stop], [index - view.start for index in run]
+            for index, logprob in zip(
+                run, (yield from token_logprobs(decoder, tokens, given, asked)), strict=True
+            ):
+                bits[owner[index]] -= logprob * BITS
+        return bits
+
+    for_words: dict[Offsets, float] = {}
+    for first in range(0, len(words), WORDS_AT_ONCE):
+        for one in (
+            yield from together([surprisals([word]) for word in words[first : first + WORDS_AT_ONCE]])
+        ):
+            for_words |= one
+    return for_words, (yield from surprisals(spans))
+
+
+def _runs_that_fit(indices: list[int], reach: int) -> list[list[int]]:
+    runs: list[list[int]] = []
+    for index in indices:
+        if not runs or index - runs[-1][0] >= reach:
+            runs.append([])
+        runs[-1].append(index)
+    return runs
 
 
 def _two_sided(

@@ -7,6 +7,7 @@ run yet, and turns those into one layout over its cache.
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -58,6 +59,12 @@ class TokenTree:
         self._cached: list[Node] = []  # by slot; a node that ran again holds only its latest
         self._parents: list[int] = []
         self._waiting: dict[Node, list[Reader]] = {}  # a parent always precedes its child
+        self._running: list[Node] = []
+        self._reserved = 0  # slots at the start of the cache that are not the tree's
+
+    @property
+    def cached(self) -> int:
+        return len(self.cache)
 
     @property
     def waiting(self) -> int:
@@ -85,9 +92,10 @@ class TokenTree:
 
     def next_nodes(self, limit: int) -> list[Node]:
         """The first nodes that wait, for a model that runs whole texts and has no cache."""
-        return [node for node, _ in zip(self._waiting, range(limit), strict=False)]
+        self._running = list(islice(self._waiting, limit))
+        return self._running
 
-    def next_segment(self, limit: int) -> tuple[list[Node], Segment]:
+    def next_segments(self, limit: int) -> list[Segment]:
         """The first nodes that wait, with any ancestors that the cache lacks, as a layout."""
         self._make_room()
         first_slot = len(self._cached)
@@ -99,14 +107,15 @@ class TokenTree:
                 self._give_slot(node)
             if len(self._cached) == first_slot + limit:
                 break
-        nodes = self._cached[first_slot:]
+        nodes = self._running = self._cached[first_slot:]
         branches = layout.tree(
             [node.token for node in nodes], [node.position for node in nodes], self._parents
         )
-        return nodes, Segment(branches, self.cache)
+        return [Segment(branches, self.cache)]
 
-    def record(self, nodes: list[Node], logprobs: Tensor) -> None:
+    def record(self, logprobs: Tensor) -> None:
         """Take the results of a pass: logprobs [nodes, vocabulary]."""
+        nodes = self._running
         edges = [
             (row, child)
             for row, node in enumerate(nodes)
@@ -129,9 +138,13 @@ class TokenTree:
 
     def forget(self) -> None:
         """Free the cache. The probabilities stay, and any slot that is needed again runs again."""
+        self.cache = Cache()
+        self._take_back_slots()
+
+    def _take_back_slots(self) -> None:
         for node in self._cached:
             node.slot = None
-        self.cache, self._cached, self._parents = Cache(), [], []
+        self._cached, self._parents = [], []
 
     def _give_slot(self, node: Node) -> None:
         parent_slot = None if node.parent is None else node.parent.slot
@@ -150,9 +163,7 @@ class TokenTree:
                 lineage.append(node := parent)
             needed.update(dict.fromkeys(reversed(lineage)))
         kept = [(node, node.slot) for node in needed if node.slot is not None]
-        self.cache.keep([slot for _, slot in kept])
-        for node in self._cached:
-            node.slot = None
-        self._cached, self._parents = [], []
+        self.cache.keep([*range(self._reserved), *(self._reserved + slot for _, slot in kept)])
+        self._take_back_slots()
         for node, _ in kept:
             self._give_slot(node)

@@ -1,5 +1,6 @@
 """Cutting a text into pieces that a search can hold: runs of nearby gaps, each with its context."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from bothways.decode.decoder import Decoder
@@ -74,3 +75,26 @@ class LeftContext:
         if start != self._start:
             self._start, self.tree = start, self._decoder.new_tree()
         return left[start:]
+
+
+def continuing(decoder: Decoder, text: str) -> list[int]:
+    """The tokens of a text that follows a gap, where SentencePiece must not put a space of its own."""
+    vocabulary = decoder.vocabulary
+    if not vocabulary.lead or not text:
+        return vocabulary.encode(text).tokens
+    spelled = vocabulary.encode("\n" + text)
+    return spelled.tokens[bisect_right(spelled.ends, 1) :]
+
+
+def around(decoder: Decoder, first: int, end: int, count: int) -> range | None:
+    """Which of a text's tokens a conditional about tokens[first:end] sees. None if those alone are too many.
+
+    Copies further ahead than in training only confuse a model, so this is the trained length if it can be.
+    """
+    if end - first >= decoder.window:
+        return None
+    size = min(
+        count, decoder.window - 1, max(decoder.trained_length, end - first + decoder.trained_length // 2)
+    )
+    start = max(0, min(first - (size - end + first) * 2 // 3, count - size))
+    return range(start, start + size)

@@ -1,8 +1,21 @@
 """What each token may see and what it must predict. Tensors only: no model, no text."""
 
 from bothways.layout.causal import causal
-from bothways.layout.conditional import conditional
+from bothways.layout.conditional import after_copies, conditional, copies
 from bothways.layout.core import NO_TARGET, Layout
+from bothways.layout.masked import masked
+from bothways.layout.permuted import permuted
 from bothways.layout.tree import ROOT, tree
 
-__all__ = ["NO_TARGET", "ROOT", "Layout", "causal", "conditional", "tree"]
+__all__ = [
+    "NO_TARGET",
+    "ROOT",
+    "Layout",
+    "after_copies",
+    "causal",
+    "conditional",
+    "copies",
+    "masked",
+    "permuted",
+    "tree",
+]

@@ -1,8 +1,10 @@
 """AC-GPT's layout: predict some tokens of a text given any others, in one causal pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from bothways.layout.core import Layout
 
@@ -50,3 +52,24 @@ def conditional(tokens: Sequence[int], given: Collection[int], bos: int, *, anch
         targets=torch.tensor(tokens, dtype=torch.long)[evaluated],
         weights=torch.ones(len(evaluated)),
     )
+
+
+def copies(given: Mapping[int, int], bos: int, *, anchored: bool) -> Layout:
+    """The part of that layout which a cache holds before the body runs. `given` maps index to token."""
+    ids = torch.tensor([*given.values(), *[bos] * anchored], dtype=torch.long)
+    positions = torch.tensor([*(i + 1 for i in given), *[0] * anchored], dtype=torch.long)
+    is_copy = positions > 0
+    nothing = torch.empty(0, dtype=torch.long)
+    return Layout(ids, positions, is_copy[:, None] | ~is_copy, nothing, nothing, nothing.float())
+
+
+def after_copies(body: Layout, copied: Tensor, *, anchored: bool) -> Layout:
+    """A tree whose first slot is BOS, continuing a cache that begins with `copies` at these positions.
+
+    If anchored, the tree's BOS is the second one: it sees the copies, and nothing sees it.
+    """
+    to_copies, sees = torch.ones(len(body), len(copied), dtype=torch.bool), body.sees.clone()
+    if anchored:
+        to_copies = (copied > body.positions[:, None]) | (copied == 0)
+        sees[:, 0] &= body.positions == 0
+    return replace(body, sees=torch.cat([to_copies, sees], dim=1))

@@ -1,6 +1,6 @@
 """The Layout: the one thing that a model is ever asked to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,6 +41,19 @@ class Layout:
     def cached(self) -> int:
         """How many slots of an earlier pass this layout continues."""
         return self.sees.shape[1] - len(self)
+
+    def keeping(self, predictions: slice) -> "Layout":
+        """The same slots, making only these of the predictions."""
+        kept = {name: getattr(self, name)[predictions] for name in ("slots", "targets", "weights")}
+        return replace(self, **kept)
+
+    def trimmed(self) -> "Layout":
+        """Without the slots at its end that neither predict nor are seen by an earlier one."""
+        end = int(self.slots[-1]) + 1 if len(self.slots) else 1
+        while (seen := int(self.sees[:end].any(0).nonzero().max()) + 1 - self.cached) > end:
+            end = seen
+        sees = self.sees[:end, : self.cached + end]
+        return replace(self, tokens=self.tokens[:end], positions=self.positions[:end], sees=sees)
 
     def logprob(self, logits: Tensor) -> Tensor:
         """The weighted sum of the targets' log probabilities, from logits [predictions, vocabulary]."""

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from bothways.layout import Layout
 from bothways.model.cache import Cache
+from bothways.model.stack import Stack
 
 NAME = "bothways"
 WORTH_GATHERING = 0.6
@@ -71,6 +72,15 @@ class Plan:
     segments: Sequence[Segment]
     collector: Collector | None = None
     windows: list[int | None] = field(default_factory=list)  # what each layer so far asked for
+    _stacks: dict[torch.device, Stack | None] = field(default_factory=dict)
+
+    def stack(self, device: torch.device) -> Stack | None:
+        """The layouts as one padded batch, where one large call beats a small one for each."""
+        if device not in self._stacks:
+            lengths = [len(segment.layout) for segment in self.segments]
+            pays = all(segment.cache is None for segment in self.segments) and Stack.pays(lengths, device)
+            self._stacks[device] = Stack(lengths, device) if pays else None
+        return self._stacks[device]
 
 
 def attend(
@@ -95,22 +105,26 @@ def attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     fused = plan.collector is None and softcap is None and s_aux is None
 
-    outputs = []
-    lengths = [len(segment.layout) for segment in plan.segments]
-    parts = (tensor.split_with_sizes(lengths, dim=2) for tensor in (query, key, value))
-    for segment, q, k, v in zip(plan.segments, *parts, strict=True):
-        k, v = segment.visible(layer, k, v)
-        bias = segment.bias(sliding_window, q)
+    def attended(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         # The CPU kernel shares key heads by itself; the others would fall back to a slow path.
         if not (fused and q.is_cpu):
             k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
         if fused:
-            output = scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale, enable_gqa=q.is_cpu)
-        else:
-            weights = _weights(q @ k.mT * scale, bias, softcap, s_aux).to(v.dtype)
-            if plan.collector is not None:
-                plan.collector(layer, weights[0], v[0])
-            output = drop(weights, dropout) @ v
+            return scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale, enable_gqa=q.is_cpu)
+        weights = _weights(q @ k.mT * scale, bias, softcap, s_aux).to(v.dtype)
+        if plan.collector is not None:
+            plan.collector(layer, weights[0], v[0])
+        return drop(weights, dropout) @ v
+
+    if plan.collector is None and (stack := plan.stack(query.device)) is not None:
+        bias = stack.bias(sliding_window, (segment.bias(sliding_window, query) for segment in plan.segments))
+        return stack.packed(attended(stack.padded(query), stack.padded(key), stack.padded(value), bias)), None
+
+    outputs = []
+    lengths = [len(segment.layout) for segment in plan.segments]
+    parts = (tensor.split_with_sizes(lengths, dim=2) for tensor in (query, key, value))
+    for segment, q, k, v in zip(plan.segments, *parts, strict=True):
+        output = attended(q, *segment.visible(layer, k, v), segment.bias(sliding_window, q))
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
 

@@ -3,6 +3,8 @@
 Several families ignore custom masks or positions without a word, so we test rather than trust.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,9 +13,23 @@ from bothways.errors import BothwaysError, first_line
 from bothways.layout import Layout
 from bothways.model.attention import Plan, Segment
 from bothways.model.network import NOT_A_NUMBER, Network
+from bothways.model.vocabulary import Vocabulary
 
+PROBE = "One dog barked at the moon all night."
 # Steps of both signs, so that a bias by slot distance or a convolution over slots must show.
 SHUFFLE = [5, 2, 7, 0, 4, 1, 6, 3]
+
+
+def checked_network(model: Any, tokenizer: Any) -> tuple[Network, Vocabulary]:
+    """Wrap a model and its tokenizer, and find out whether it runs layouts."""
+    network = Network(model)
+    vocabulary = Vocabulary(tokenizer, network.config)
+    # The numbered tokens make up the length if a tiny vocabulary cannot spell the sentence.
+    assorted = dict.fromkeys(
+        [vocabulary.bos, *vocabulary.encode(PROBE).tokens, *range(min(8, vocabulary.size))]
+    )
+    network.refusal = layout_refusal(network, ([*assorted] * 8)[:8])
+    return network, vocabulary
 
 
 def layout_refusal(network: Network, probe: list[int]) -> str | None:

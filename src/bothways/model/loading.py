@@ -18,24 +18,24 @@ T = TypeVar("T")
 
 
 def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    def read(**options: bool) -> tuple[Any, Any]:
-        safe = {"use_safetensors": True} if Path(name).is_dir() else {}
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **options, **safe
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise BothwaysError(
-                f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
-                "use a checkpoint that was saved with its language-model head."
-            )
-        return model.eval(), _tokenizer(name, options)
-
-    model, tokenizer = _from_anywhere(name, read)
+    _check_weights(Path(name))
+    model, tokenizer = _from_anywhere(
+        name, lambda **options: (_model(name, dtype, options), _tokenizer(name, options))
+    )
     return model.to(device), tokenizer
 
 
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    return _from_anywhere(str(folder), lambda **options: _model(str(folder), dtype, options)).to(device)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not folder.is_dir():
+        raise BothwaysError(f"{folder} is missing; restore it from a copy.")
+    return _from_anywhere(str(folder), lambda **options: _tokenizer(str(folder), options))
+
+
 def load_vocabulary(name: str) -> Vocabulary:
-    """A model's tokens, without its weights."""
     return _from_anywhere(
         name,
         lambda **options: Vocabulary(
@@ -48,7 +48,7 @@ def load_vocabulary(name: str) -> Vocabulary:
 def _from_anywhere(name: str, read: Callable[..., T]) -> T:
     def read_once(is_local: bool) -> T:
         try:
-            with _quiet(progress=not (is_local or Path(name).is_dir())):
+            with quiet(progress=not (is_local or Path(name).is_dir())):
                 return read(trust_remote_code=False, local_files_only=is_local)
         except BothwaysError:
             raise
@@ -56,7 +56,6 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
             raise _unusable(name, error) from error
 
     if Path(name).is_dir():
-        _check_folder(Path(name))
         return read_once(is_local=False)  # an adapter's base model may be on the hub
     try:
         hf_hub_url(name, "config.json")  # checks that this could be a hub name
@@ -70,6 +69,19 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
     return read_once(is_local=False)
 
 
+def _model(name: str, dtype: torch.dtype, options: dict[str, bool]) -> Any:
+    safe = {"use_safetensors": True} if Path(name).is_dir() else {}
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, output_loading_info=True, **options, **safe
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise BothwaysError(
+            f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
+            "use a checkpoint that was saved with its language-model head."
+        )
+    return model.eval()
+
+
 def _tokenizer(name: str, options: dict[str, bool]) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Without tokenizer files, transformers builds an empty tokenizer rather than failing.
@@ -78,7 +90,9 @@ def _tokenizer(name: str, options: dict[str, bool]) -> Any:
     return tokenizer
 
 
-def _check_folder(folder: Path) -> None:
+def _check_weights(folder: Path) -> None:
+    if not folder.is_dir():
+        return
     if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise BothwaysError(f"{folder} has no config.json; name a folder written by save_pretrained().")
     if not any(folder.glob("*.safetensors")):
@@ -123,7 +137,7 @@ def _unusable(name: str, error: Exception) -> BothwaysError:
 
 
 @contextmanager
-def _quiet(progress: bool) -> Iterator[None]:
+def quiet(progress: bool = False) -> Iterator[None]:
     """Keep download bars, and drop the rest: what matters in the load report becomes our own error."""
     verbosity, had_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)

@@ -25,6 +25,7 @@ class Network:
     def __init__(self, model: Any) -> None:
         attention.register()
         self.model = model
+        self.forward = model  # training puts its distributed wrapper here
         self.config = model.config.get_text_config(decoder=True)
         self.context = _context_length(self.config)
         self.refusal: str | None = None  # why layouts cannot run here, if the load-time check says so
@@ -42,13 +43,16 @@ class Network:
     def vocabulary_size(self) -> int:
         return int(self.config.vocab_size)
 
-    def run(self, plan: Plan) -> Tensor:
-        """Logits [predictions, vocabulary] for the predicting slots of each layout in turn."""
+    def require_layouts(self) -> None:
         if self.refusal is not None:
             raise BothwaysError(
                 f"{self.config.model_type} models cannot run layouts ({self.refusal}); "
                 "they can fill and score, and the rest needs another model."
             )
+
+    def run(self, plan: Plan) -> Tensor:
+        """Logits [predictions, vocabulary] for the predicting slots of each layout in turn."""
+        self.require_layouts()
         layouts = [segment.layout for segment in plan.segments]
         positions = torch.cat([layout.positions for layout in layouts])
         if self.context is not None and int(positions.max()) >= self.context:
@@ -57,7 +61,7 @@ class Network:
             torch.zeros(len(layout), dtype=torch.bool).index_fill_(0, layout.slots, True)
             for layout in layouts
         ]
-        with self._attention_swapped():
+        with self.obeying_layouts():
             logits = self._logits(
                 torch.cat([layout.tokens for layout in layouts])[None],
                 torch.cat(wanted)[None],
@@ -94,7 +98,8 @@ class Network:
                     module.training = True
 
     @contextmanager
-    def _attention_swapped(self) -> Iterator[None]:
+    def obeying_layouts(self) -> Iterator[None]:
+        """Hold this through a backward pass too, since checkpointed layers run again there."""
         with _PASS_LOCK:
             native = self.config._attn_implementation_internal
             self.config._attn_implementation_internal = attention.NAME
@@ -109,7 +114,7 @@ class Network:
         # The model applies its own head: several families scale or cap what comes out of it.
         if self._slices_logits:
             keywords["logits_to_keep"] = keep
-        logits: Tensor = self.model(input_ids=tokens, use_cache=False, return_dict=True, **keywords).logits
+        logits: Tensor = self.forward(input_ids=tokens, use_cache=False, return_dict=True, **keywords).logits
         return logits.reshape(-1, logits.shape[-1]) if self._slices_logits else logits[keep]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,11 +42,22 @@ class Vocabulary:
 
         self.size = int(config.vocab_size)
         self.bos = _beginning_token(tokenizer, config)
+        self.eos: int = self.bos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.tokenizer = tokenizer
         self._special = {self.bos, *tokenizer.all_special_ids}
 
     def encode(self, text: str) -> Encoding:
         """The tokenizer's own tokens, with no special ones: text that looks like one stays text."""
-        encoded = self._backend.encode(text, add_special_tokens=False)
+        return self._checked(self._backend.encode(text, add_special_tokens=False))
+
+    def encode_many(self, texts: list[str]) -> list[Encoding]:
+        """The same, on all the processor's cores."""
+        return [*map(self._checked, self._backend.encode_batch(texts, add_special_tokens=False))]
+
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(self.pieces[token] for token in tokens)
+
+    def _checked(self, encoded: Any) -> Encoding:
         tokens, offsets = encoded.ids, encoded.offsets
         if tokens and max(tokens) >= self.size:
             raise BothwaysError(
@@ -80,7 +92,7 @@ class Vocabulary:
     def lead(self) -> bytes:
         """The space that SentencePiece puts before a text, or nothing."""
         letter = next((piece for piece in self.pieces if piece.strip().isalpha()), b"a").strip()
-        spelled = b"".join(self.pieces[token] for token in self.encode(letter.decode()).tokens)
+        spelled = self.spell(self.encode(letter.decode()).tokens)
         return b" " if spelled.startswith(b" ") else b""
 
     def starting_with(self, prefix: bytes) -> Tensor:

@@ -36,7 +36,7 @@ PAGE_END = "</body>\n</html>\n"
 
 
 def section(body: str, fields: dict[str, Any] | None = None) -> str:
-    heading = " · ".join(f"{_text(name)}: {_text(str(value))}" for name, value in (fields or {}).items())
+    heading = " · ".join(f"{escaped(name)}: {escaped(str(value))}" for name, value in (fields or {}).items())
     return f'<div class="bothways">{f"<small>{heading}</small>" if heading else ""}{body}</div>\n'
 
 
@@ -52,7 +52,7 @@ def fill_table(result: "FillResult") -> str:
     for fill in result.fills:
         pieces = stretches(fill.text, fill.offsets, SHOWN_CONTEXT)
         text = "".join(
-            f"<mark>{_text(piece)}</mark>" if is_fill else _text(piece) for piece, is_fill in pieces
+            f"<mark>{escaped(piece)}</mark>" if is_fill else escaped(piece) for piece, is_fill in pieces
         )
         figures = _numbers(f"{fill.probability:.1%}", f"{fill.logprob:.2f}")
         rows.append(f'<tr>{figures}<td class="text">{text}</td></tr>')
@@ -66,20 +66,18 @@ def heat_map(result: "ScoreResult") -> str:
         for side, label in sides.items()
     )
     spans = "".join(
-        f'<tr><th>span</th><td class="text">{_text(span.text)} <small>{_figures(span)}</small></td></tr>'
+        f'<tr><th>span</th><td class="text">{escaped(span.text)} <small>{_figures(span)}</small></td></tr>'
         for span in result.spans
     )
     return f"<table>{rows}{spans}</table>"
 
 
 def preformatted(text: str) -> str:
-    return f"<pre>{_text(text)}</pre>"
+    return f"<pre>{escaped(text)}</pre>"
 
 
 def failure(text: str, message: str) -> str:
-    return (
-        f'<div class="text">{_text(text[: 3 * SHOWN_CONTEXT])}</div><div class="error">{_text(message)}</div>'
-    )
+    return f'<div class="text">{escaped(text[: 3 * SHOWN_CONTEXT])}</div><div class="error">{escaped(message)}</div>'
 
 
 def _heated(result: "ScoreResult", side: str) -> str:
@@ -90,9 +88,9 @@ def _heated(result: "ScoreResult", side: str) -> str:
         classes = "word marked" if marked.intersection(range(word.start, word.end)) else "word"
         attributes = f'class="{classes}" style="{_heat(getattr(word, side))}" title="{_figures(word)}"'
         between, inside = result.text[at : word.start], result.text[word.start : word.end]
-        parts.append(f"{_text(between)}<span {attributes}>{_text(inside)}</span>")
+        parts.append(f"{escaped(between)}<span {attributes}>{escaped(inside)}</span>")
         at = word.end
-    return "".join(parts) + _text(result.text[at:])
+    return "".join(parts) + escaped(result.text[at:])
 
 
 def _figures(word: "Word | Span") -> str:
@@ -108,5 +106,5 @@ def _numbers(*cells: str) -> str:
     return "".join(f'<td class="number">{cell}</td>' for cell in cells)
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return escape(visible(text, keep="\t\n\r"))

@@ -6,10 +6,10 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from bothways.report.text import stretches, visible
+from bothways.report.text import duration, figure, stretches, visible, without_future
 
 if TYPE_CHECKING:
-    from bothways.results import EvalResult, FillResult, ScoreResult
+    from bothways.results import EvalResult, FillResult, ScoreResult, TrainResult
 
 SHOWN_CONTEXT = 40
 HEAT = {2: "green", 6: "yellow", 12: "dark_orange"}  # up to this many bits; red beyond
@@ -21,6 +21,8 @@ def fill_table(result: "FillResult") -> RenderableType:
         pieces = stretches(fill.text, fill.offsets, SHOWN_CONTEXT)
         text = Text.assemble(*((visible(piece), "bold cyan" if is_fill else "") for piece, is_fill in pieces))
         table.add_row(f"{fill.probability:.1%}", f"{fill.logprob:.2f}", text)
+    if result.given_length:
+        _caption(table, "logprob is of the fills, given their lengths")
     return table
 
 
@@ -50,6 +52,28 @@ def score_table(result: "ScoreResult") -> RenderableType:
 
 
 def eval_table(result: "EvalResult") -> RenderableType:
+    is_accuracy = any(name.startswith("left_") for name in result.metrics)
+    return _accuracy_table(result) if is_accuracy else _text_table(result)
+
+
+def _text_table(result: "EvalResult") -> RenderableType:
+    metrics = result.metrics
+    twins = {name: twin for name in metrics if (twin := without_future(name)) in metrics}
+    headings = ["future", "no future", "change"] if twins else [""]
+    table = _table(Column(result.task), *map(_number, headings))
+    for name, value in metrics.items():
+        if name in twins:
+            other = metrics[twins[name]]
+            table.add_row(
+                name.removesuffix("_future"), figure(value), figure(other), f"{value / other - 1:+.1%}"
+            )
+        elif name not in twins.values():
+            table.add_row(name, *[""] * bool(twins), figure(value))
+    _caption(table, f"{result.examples:,} windows of up to {result.settings['length']:,} tokens")
+    return table
+
+
+def _accuracy_table(result: "EvalResult") -> RenderableType:
     table = _table(Column(result.task), _number("both sides"), _number("left only"))
 
     def cell(name: str) -> str:
@@ -60,6 +84,21 @@ def eval_table(result: "EvalResult") -> RenderableType:
         if not name.startswith("left_"):
             table.add_row(name, cell(name), cell(f"left_{name}"))
     table.caption = f"{result.examples:,} examples; ± one standard error"
+    return table
+
+
+def train_table(result: "TrainResult") -> RenderableType:
+    losses = {"loss": result.loss, "validation loss": result.validation_loss}
+    rows = {
+        "steps": f"{result.steps:,} in {duration(result.seconds)}",
+        "tokens": f"{result.tokens:,}, or {result.epochs:,.2f} times the data",
+        "speed": f"{result.tokens_per_second:,.0f} tokens a second, in {result.peak_memory / 1e9:.1f} GB",
+        **{name: f"{loss:.3f}" for name, loss in losses.items() if loss is not None},
+        **{reason.lower(): f"{count:,}" for reason, count in result.not_used_whole.items()},
+    }
+    table = _table(Column(Text(visible(result.method))), Column(Text(visible(result.run)), overflow="fold"))
+    for row in rows.items():
+        table.add_row(*row)
     return table
 
 
@@ -74,6 +113,11 @@ def _table(*columns: Column) -> Table:
     return Table(
         *columns, box=None, pad_edge=False, header_style="dim", caption_justify="left", caption_style="dim"
     )
+
+
+def _caption(table: Table, text: str) -> None:
+    """A caption wraps at its table's width, which may be a word or two."""
+    table.caption, table.min_width = text, len(text)
 
 
 def _number(name: str) -> Column:

@@ -1,4 +1,4 @@
-"""Making users' text safe to show."""
+"""Making users' text safe to show, and long things short."""
 
 import re
 
@@ -10,6 +10,21 @@ UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud8
 def visible(text: str, keep: str = "") -> str:
     """The text with each unsafe character written as its escape, except for those in `keep`."""
     return UNSAFE.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(0, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6_000 else f"{seconds / 3_600:.1f} h"
+
+
+def figure(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.2e}"
+
+
+def without_future(metric: str) -> str:
+    """The name of a metric's twin that sees only the past, if it has one."""
+    return metric.removesuffix("_future") + "_no_future"
 
 
 def stretches(text: str, offsets: list[list[int]], context: int) -> list[tuple[str, bool]]:

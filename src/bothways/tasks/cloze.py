@@ -3,16 +3,16 @@
 from bothways.data.rows import Row
 from bothways.decode.markup import parse_template
 from bothways.errors import BothwaysError
-from bothways.tasks.task import Example, Task
+from bothways.tasks.task import Item, Task
 
 
-def _read(row: Row) -> Example:
+def _read(row: Row) -> Item:
     template = parse_template(row.text("text"))
     if len(template.gaps) > 1:
         raise BothwaysError(f"The text has {len(template.gaps)} gaps; a cloze item has one.")
     if not (answer := row.label("answer")):
         raise BothwaysError("The answer is empty; give the words that were cut.")
-    return Example(template, answer)
+    return Item(template, answer)
 
 
 CLOZE = Task(

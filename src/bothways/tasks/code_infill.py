@@ -5,17 +5,17 @@ from bothways.data.rows import Row
 from bothways.decode import gaps
 from bothways.decode.markup import Template
 from bothways.errors import BothwaysError
-from bothways.tasks.task import Example, Task
+from bothways.tasks.task import Item, Task
 
 
-def _read(row: Row) -> Example:
+def _read(row: Row) -> Item:
     prompt, suffix, solution = row.text("prompt"), row.optional_text("suffix"), row.text("canonical_solution")
     limits.check_text(prompt + suffix)
     line = solution.rstrip("\r\n")
     if not line.strip() or "\n" in line:
         raise BothwaysError("The solution is not one line of code; use the single-line file.")
     line_break = solution[len(line) :]
-    return Example(
+    return Item(
         Template(f"{prompt}___{{line}}{line_break}{suffix}", (prompt, line_break + suffix), (gaps.line(),)),
         line,
     )

@@ -13,7 +13,7 @@ from bothways.errors import BothwaysError, attempt
 
 
 @dataclass(frozen=True)
-class Example:
+class Item:
     template: Template  # with one gap
     answer: str
 
@@ -22,14 +22,12 @@ class Example:
 class Task:
     name: str
     columns: tuple[str, ...]
-    read: Callable[[Row], Example]
+    read: Callable[[Row], Item]
     metrics: dict[str, int]  # each is the share of answers that are among this many best fills
     data_help: str
     files: str = "*"  # which files of a folder are its data
 
-    def examples(
-        self, data: str | Path | None, limit: int | None
-    ) -> list[tuple[str, Example | BothwaysError]]:
+    def examples(self, data: str | Path | None, limit: int | None) -> list[tuple[str, Item | BothwaysError]]:
         """Each row's place in its file, and its example or what is wrong with it."""
         if data is None:
             raise BothwaysError(f"{self.name} needs --data: {self.data_help}.")
@@ -38,12 +36,12 @@ class Task:
         examples = list(islice(self._read_all(Path(data).expanduser()), limit or limits.EXAMPLES + 1))
         if len(examples) > limits.EXAMPLES:
             raise BothwaysError(f"{data} has over {limits.EXAMPLES:,} examples; use --limit.")
-        if not any(isinstance(example, Example) for _, example in examples):
+        if not any(isinstance(example, Item) for _, example in examples):
             reason = f"{examples[0][0]}: {examples[0][1]}" if examples else f"Give {self.data_help}."
             raise BothwaysError(f"{data} has no example for {self.name}. {reason}")
         return examples
 
-    def _read_all(self, data: Path) -> Iterator[tuple[str, Example | BothwaysError]]:
+    def _read_all(self, data: Path) -> Iterator[tuple[str, Item | BothwaysError]]:
         in_folder = [
             path
             for path in sorted(data.glob(self.files))

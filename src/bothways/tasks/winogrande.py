@@ -5,10 +5,10 @@ from bothways.data.rows import Row
 from bothways.decode import gaps
 from bothways.decode.markup import Template
 from bothways.errors import BothwaysError
-from bothways.tasks.task import Example, Task
+from bothways.tasks.task import Item, Task
 
 
-def _read(row: Row) -> Example:
+def _read(row: Row) -> Item:
     sentence, answer = row.text("sentence"), row.label("answer").removesuffix(".0")
     options = [row.label("option1"), row.label("option2")]
     limits.check_text(sentence + "".join(options))
@@ -18,7 +18,7 @@ def _read(row: Row) -> Example:
         raise BothwaysError(
             "The row needs two options and an answer of 1 or 2; use a split that has answers."
         )
-    return Example(
+    return Item(
         Template(sentence, tuple(sentence.split("_")), (gaps.choice(options),)), options[int(answer) - 1]
     )
 

@@ -16,7 +16,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from bothways.report.text import visible
+from bothways.report.text import duration, visible
 
 SECONDS_BETWEEN_LINES = 10  # when standard error is a log and not a terminal
 
@@ -25,16 +25,19 @@ Status = tuple[str, int, int | None]
 
 
 class Messages:
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True)
+        self._quiet = quiet
         self._bar: Progress | None = None
 
     def say(self, message: str) -> None:
+        if self._quiet:
+            return
         with self.paused():
             print(visible(message), file=sys.stderr, flush=True)
 
     def waiting(self, what: str) -> AbstractContextManager[object]:
-        return self._console.status(what) if self._console.is_terminal else nullcontext()
+        return self._console.status(what) if self._console.is_terminal and not self._quiet else nullcontext()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -50,11 +53,14 @@ class Messages:
     @contextmanager
     def progress(self, status: Callable[[], Status]) -> Iterator[None]:
         """Show `status` as a bar in a terminal, and as an occasional line anywhere else."""
+        if self._quiet:
+            yield
+            return
         finished = Event()
         if self._console.is_terminal:
             columns = (
                 SpinnerColumn(),
-                TextColumn("{task.description}"),
+                TextColumn("{task.description}", markup=False),
                 BarColumn(),
                 TimeElapsedColumn(),
                 TimeRemainingColumn(),
@@ -77,10 +83,15 @@ class Messages:
     def _watch(self, status: Callable[[], Status], finished: Event) -> None:
         started = time.monotonic()
         task = None if self._bar is None else self._bar.add_task("working", total=None)
+        done_before = status()[1]  # resumed work does not start at nothing
         while not finished.wait(SECONDS_BETWEEN_LINES if task is None else 0.25):
             unit, done, total = status()
-            words = f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}"
+            words = visible(f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}")
             if self._bar is not None and task is not None:
                 self._bar.update(task, description=words, completed=done, total=total)
             else:
-                print(f"{words} in {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+                elapsed, pace = time.monotonic() - started, done - done_before
+                left = (
+                    f", about {duration(elapsed * (total - done) / pace)} left" if total and pace > 0 else ""
+                )
+                print(f"{words} in {duration(elapsed)}{left}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The settings of `fill` and `score`. They check themselves, so a mistake shows before a model loads."""
+"""The settings of `fill` and `score`."""
 
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
@@ -22,6 +22,7 @@ class FillOptions(TypedDict, total=False):
     seed: int | None
     gap: str | None
     max_tokens: int | None
+    fast: bool
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -41,6 +42,7 @@ class FillSettings:
     seed: int | None = None
     gap: str | None = None
     max_tokens: int | None = None
+    fast: bool = False
 
     def __post_init__(self) -> None:
         limits.check_range("n", self.n, 1, limits.FILLS)

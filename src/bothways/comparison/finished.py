@@ -1,0 +1,71 @@
+"""A plan that measures runs which are already trained, and says where they were not treated alike."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bothways.comparison.plan import AS_GIVEN, Entry, Plan
+from bothways.comparison.recipe import check_tasks
+from bothways.errors import BothwaysError
+from bothways.runs.folder import RunFolder
+from bothways.runs.record import IN_AN_EXPORT, Record
+from bothways.settings.evaluation import TextTaskSettings
+from bothways.settings.training import BUDGETS, DEFAULT_LENGTH
+from bothways.training.request import absolute_name
+
+STOCK = "stock"
+
+
+def plan_of_finished(models: Sequence[str], tasks: tuple[str, ...], evaluation: dict[str, Any]) -> Plan:
+    check_tasks(tasks)
+    if not evaluation["data"]:
+        raise BothwaysError("Finished runs need held-out text to be measured on; name it with --data.")
+    records = {absolute_name(model): _record(model) for model in models}
+    trained = [record for record in records.values() if record is not None]
+    length = min((record.length for record in trained), default=DEFAULT_LENGTH)
+    evaluation = {"length": length} | evaluation | {"data": [*map(absolute_name, evaluation["data"])]}
+    corpus = ", ".join(TextTaskSettings(**evaluation).data)
+
+    # Runs that differ only in their seed are one row of the report.
+    alike: dict[str, list[str]] = {}
+    for model, record in records.items():
+        key = model if record is None else json.dumps([record.method, record.settings | {"seed": None}])
+        seeds = {_seed(records[other]) for other in alike.get(key, [])}
+        alike.setdefault(model if _seed(record) in seeds else key, []).append(model)
+    entries: list[Entry] = []
+    for group in alike.values():
+        record = records[group[0]]
+        method = STOCK if record is None else record.method["name"]
+        name = os.path.commonprefix([Path(model).name for model in group]).rstrip("-_.") or method
+        name = group[0] if any(entry.name == name for entry in entries) else name
+        entries += [
+            Entry(name, method, _seed(records[m]), corpus, AS_GIVEN, m, None, evaluation) for m in group
+        ]
+    baseline = next((entry for entry in entries if entry.method == "causal"), entries[0]).name
+    return Plan("Finished runs", "", None, baseline, list(tasks), entries, _unfairness(trained))
+
+
+def _record(model: str) -> Record | None:
+    path = Path(model).expanduser()
+    if (run := RunFolder.holding(path)) is not None:
+        return run.record()
+    return Record.read(path / IN_AN_EXPORT) if (path / IN_AN_EXPORT).is_file() else None
+
+
+def _seed(record: Record | None) -> int:
+    return 0 if record is None else int(record.settings["seed"])
+
+
+def _unfairness(records: list[Record]) -> list[str]:
+    aspects = {
+        "began from different models, so perplexities may count different tokens": [
+            record.base or record.settings["model"] for record in records
+        ],
+        "were trained on different tokens": [record.corpus["checksum"] for record in records],
+        "had different budgets": [
+            [record.settings[name] for name in (*BUDGETS, "batch_size", "length")] for record in records
+        ],
+    }
+    return [f"These runs {what}." for what, values in aspects.items() if any(v != values[0] for v in values)]

@@ -1,0 +1,140 @@
+"""Carrying out a plan, so that it can stop anywhere and go on later."""
+
+import json
+import os
+import time
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from bothways import __version__
+from bothways.comparison.plan import Entry, Plan
+from bothways.comparison.statistics import COSTS, Run, summarise
+from bothways.errors import BothwaysError
+from bothways.evaluation.api import Evaluation, prepared
+from bothways.report.messages import Messages
+from bothways.report.text import duration
+from bothways.results import CompareResult
+from bothways.runs import storage
+from bothways.runs.folder import RunFolder
+from bothways.settings import DEFAULT_EFFORT
+from bothways.training.request import read_request
+
+FORMAT = 1
+RESULTS = "results.json"
+CURVE_POINTS = 100
+
+
+def carry_out(plan: Plan, out: Path, progress: bool) -> CompareResult:
+    if int(os.getenv("WORLD_SIZE", "1")) > 1:
+        raise BothwaysError(
+            "compare runs in one process; train each run under the launcher, then compare the folders."
+        )
+    messages, identity = Messages(quiet=not progress), _identity(plan)
+    runs = _finished_before(out, identity)
+    _check_data(plan.entries[len(runs) :], plan.tasks, out)
+    with storage.exclusively(out):
+        runs = _finished_before(out, identity)
+        started, at_start = time.monotonic(), len(runs)
+        result = _stored(plan, runs, out, identity)
+        for entry in plan.entries[at_start:]:
+            pace = (time.monotonic() - started) / (len(runs) - at_start) if len(runs) > at_start else None
+            left = "" if pace is None else f"; about {duration(pace * (len(plan.entries) - len(runs)))} left"
+            messages.say(
+                f"Run {len(runs) + 1} of {len(plan.entries)}: {entry.name}, seed {entry.seed}, {entry.variation}{left}."
+            )
+            runs.append(_run(entry, plan.tasks, out, progress))
+            result = _stored(plan, runs, out, identity)
+
+        from bothways.report.comparison import page
+
+        storage.write_text(out / "report.html", page(result))
+    messages.say(f"Wrote {out / 'report.html'} and {out / RESULTS}.")
+    return result
+
+
+def _identity(plan: Plan) -> str:
+    """Changes if any figure would. A finished run that has trained on since is another run."""
+    steps = [
+        [checkpoint.step for checkpoint in RunFolder(Path(entry.model)).checkpoints()[:1]]
+        for entry in plan.entries
+        if entry.training is None
+    ]
+    described = json.dumps([plan.tasks, [asdict(entry) for entry in plan.entries], steps], sort_keys=True)
+    return f"{zlib.crc32(described.encode()):08x}"
+
+
+def _finished_before(out: Path, identity: str) -> list[Run]:
+    if not (held := storage.contents(out)):
+        return []
+    if RESULTS not in held:
+        raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")
+    stored = storage.read_versioned(out / RESULTS, FORMAT)
+    if stored.get("plan") == identity:
+        return list(stored["runs"])
+    if held == [RESULTS] and not stored.get("runs"):  # an attempt that was refused before any work
+        return []
+    raise BothwaysError(
+        f"{out} holds another comparison; repeat its command to go on with it, or name a new --out."
+    )
+
+
+def _check_data(entries: list[Entry], tasks: list[str], out: Path) -> None:
+    """A mistake in the last corpus should not wait for the runs on the first."""
+    for entry in {entry.corpus: entry for entry in entries}.values():
+        for task in tasks:
+            _evaluation(entry, task)
+        if entry.training is not None:
+            read_request(entry.method, entry.folder(out), entry.training, None, resume=True)
+
+
+def _evaluation(entry: Entry, task: str) -> Evaluation:
+    options = dict(entry.evaluation)
+    return prepared(task, options.pop("data"), options.pop("limit", None), DEFAULT_EFFORT, options)
+
+
+def _run(entry: Entry, tasks: list[str], out: Path, progress: bool) -> Run:
+    from bothways.language_model import load
+    from bothways.training import run as training
+
+    model, device = entry.model, None
+    if entry.training is not None:
+        model, device = str(entry.folder(out)), entry.training.get("device")
+        training.carry_out(read_request(entry.method, model, entry.training, None, resume=True), progress)
+    loaded = load(model, device=device)
+    results = [_evaluation(entry, task).of(loaded, Messages(quiet=not progress)) for task in tasks]
+
+    costs: dict[str, Any] = dict.fromkeys(COSTS)
+    logged = []
+    if (run := RunFolder.holding(Path(model))) is not None:
+        state = run.checkpoint_to_use(Path(model)).verified_state(with_optimizer=False)
+        costs = {cost: getattr(training.summary(run, state), cost) for cost in COSTS}
+        logged = [point for point in run.metrics() if point["step"] <= state.step]
+    return {
+        **{key: getattr(entry, key) for key in ("name", "method", "seed", "corpus", "variation", "model")},
+        "metrics": {name: value for result in results for name, value in result.metrics.items()},
+        **costs,
+        "settings": entry.training,
+        "evaluation": {result.task: {"examples": result.examples, **result.settings} for result in results},
+        "curve": [
+            [point["tokens"], point["loss"]] for point in logged[:: -(-len(logged) // CURVE_POINTS) or 1]
+        ],
+    }
+
+
+def _stored(plan: Plan, runs: list[Run], out: Path, identity: str) -> CompareResult:
+    result = CompareResult(
+        plan.title,
+        plan.description,
+        plan.size,
+        plan.baseline,
+        plan.notes,
+        len(plan.entries),
+        runs,
+        summarise(runs, plan.baseline),
+    )
+    storage.write_json(
+        out / RESULTS, {"format": FORMAT, "version": __version__, "plan": identity, **result.to_dict()}
+    )
+    return result

@@ -1,0 +1,120 @@
+"""Tokenising passages, and packing them into rows of a fixed number of tokens.
+
+A row is a list of pieces. Each becomes a layout of its own, so nothing attends across documents.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from bothways.corpus.passage import Passage, Tally
+from bothways.corpus.prompts import prompt_and_response
+from bothways.errors import BothwaysError
+from bothways.model.vocabulary import Vocabulary
+
+CHARACTERS_AT_ONCE = 100_000
+
+
+@dataclass(frozen=True)
+class Piece:
+    tokens: list[int]
+    prompt: int = 0
+    opens: bool = False  # known only for a window: whether it is the first of its document
+
+
+@dataclass(frozen=True)
+class _Spelled:
+    piece: Piece
+    begins: bool
+    is_whole: bool  # a prompt and its response are never divided between rows
+
+
+def packed_rows(
+    passages: Iterable[Passage], vocabulary: Vocabulary, length: int, tally: Tally
+) -> Iterator[list[Piece]]:
+    """For training: a document may start anywhere in a row, and its end is a token to learn."""
+    row: list[Piece] = []
+    room = length
+    for spelled in _spelled(passages, vocabulary, length, tally, with_ends=True):
+        tokens, begins = spelled.piece.tokens, spelled.begins
+        if spelled.is_whole and len(tokens) > room:
+            yield row
+            row, room = [], length
+        at = 0
+        while at < len(tokens):
+            taken = tokens[at : at + room]
+            if begins or not row:
+                row.append(Piece(taken, spelled.piece.prompt))
+            else:
+                row[-1].tokens.extend(taken)
+            at, room = at + len(taken), room - len(taken)
+            if room == 0:
+                yield row
+                row, room = [], length
+    if row:
+        yield row
+
+
+def windows(
+    passages: Iterable[Passage], vocabulary: Vocabulary, length: int, tally: Tally
+) -> Iterator[Piece]:
+    """For measuring: each document is cut from its own start, and only its text is predicted."""
+    pending: list[int] = []
+    opens = True
+    for spelled in _spelled(passages, vocabulary, length, tally, with_ends=False):
+        if spelled.begins:
+            if pending:
+                yield Piece(pending, opens=opens)
+            pending, opens = [], True
+        if spelled.is_whole:
+            yield spelled.piece
+            continue
+        pending += spelled.piece.tokens
+        while len(pending) >= length:
+            yield Piece(pending[:length], opens=opens)
+            pending, opens = pending[length:], False
+    if pending:
+        yield Piece(pending, opens=opens)
+
+
+def _spelled(
+    passages: Iterable[Passage], vocabulary: Vocabulary, length: int, tally: Tally, with_ends: bool
+) -> Iterator[_Spelled]:
+    for group in _groups(passages):
+        # SentencePiece puts a space before each text, which stands for the one that a passage was cut at.
+        texts = [p.text if p.begins or not vocabulary.lead else p.text.removeprefix(" ") for p in group]
+        encodings = vocabulary.encode_many(
+            [t if p.prompt is None else "" for t, p in zip(texts, group, strict=True)]
+        )
+        for passage, encoding in zip(group, encodings, strict=True):
+            if passage.prompt is None:
+                end = [vocabulary.eos] * (with_ends and passage.ends)
+                yield _Spelled(Piece(encoding.tokens + end), passage.begins, is_whole=False)
+            elif (piece := _fitted(passage, vocabulary, length, tally, with_ends)) is not None:
+                yield _Spelled(piece, begins=True, is_whole=True)
+
+
+def _fitted(
+    passage: Passage, vocabulary: Vocabulary, length: int, tally: Tally, with_end: bool
+) -> Piece | None:
+    try:
+        prompt, response = prompt_and_response(vocabulary, passage)
+    except BothwaysError as error:
+        tally.add("Rows skipped", f"{passage.place}: {error}")
+        return None
+    tokens = prompt + (response if with_end else response[:-1])
+    if len(tokens) > length:
+        what = (
+            "Examples cut short" if len(prompt) < length else "Examples skipped, as the prompt fills the row"
+        )
+        tally.add(what, f"{passage.place} has {len(tokens):,} tokens; raise --length from {length:,}.")
+    return Piece(tokens[:length], len(prompt)) if len(prompt) < min(length, len(tokens)) else None
+
+
+def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    group, size = [], 0
+    for passage in passages:
+        group.append(passage)
+        if (size := size + len(passage.text) + 100) > CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group

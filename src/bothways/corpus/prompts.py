@@ -1,0 +1,57 @@
+"""Turning a prompt and its response into tokens, with the model's chat template for a conversation."""
+
+import re
+
+from bothways.corpus.passage import Message, Passage
+from bothways.errors import BothwaysError, first_line
+from bothways.model.vocabulary import Vocabulary
+
+# Stands for a message while the template runs, so that no message can pass for one of its special tokens.
+STAND_IN = "\ue000{}\ue001"
+
+
+def prompt_and_response(vocabulary: Vocabulary, passage: Passage) -> tuple[list[int], list[int]]:
+    """The response ends with the token that ends a turn or a text."""
+    prompt, response = passage.prompt or "", passage.text
+    if not isinstance(prompt, str):
+        if vocabulary.tokenizer.chat_template:
+            return _templated(vocabulary, prompt, response)
+        turns = (f"{message['role'].capitalize()}: {message['content']}\n" for message in prompt)
+        prompt = "".join(turns) + "Assistant:"
+    if prompt and not (prompt[-1].isspace() or response[:1].isspace()):
+        response = " " + response
+    return _split(vocabulary, prompt, response, [vocabulary.eos])
+
+
+def _split(vocabulary: Vocabulary, prompt: str, response: str, end: list[int]) -> tuple[list[int], list[int]]:
+    """Tokenised as one text, as it will be read. A token that reaches into the response belongs to it."""
+    spelled = vocabulary.encode(prompt + response)
+    count = sum(token_end <= len(prompt) for token_end in spelled.ends)
+    return spelled.tokens[:count], spelled.tokens[count:] + end
+
+
+def _templated(vocabulary: Vocabulary, earlier: list[Message], response: str) -> tuple[list[int], list[int]]:
+    tokenizer, messages = vocabulary.tokenizer, [*earlier, {"role": "assistant", "content": response}]
+    marked = [{**message, "content": STAND_IN.format(at)} for at, message in enumerate(messages)]
+    try:
+        rendered = tokenizer.apply_chat_template(marked, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise BothwaysError(f"The chat template refuses it ({first_line(error)}); mend its roles.") from None
+
+    special = {token.content: at for at, token in tokenizer.added_tokens_decoder.items() if token.special}
+    any_special = "|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "$^"
+    stretches = re.split(f"({any_special})", rendered)  # text, special, text, ...
+
+    def filled(text: str) -> str:
+        return re.sub(STAND_IN.format(r"(\d+)"), lambda match: messages[int(match[1])]["content"], text)
+
+    tokens: list[int] = []
+    for text, closing in zip(stretches[::2], [*stretches[1::2], None], strict=True):
+        before, found, after = text.partition(marked[-1]["content"])
+        end = [special[closing] if closing else vocabulary.eos]
+        if found:
+            prompt, answer = _split(vocabulary, filled(before), response + filled(after), end)
+            tokens += prompt
+            return tokens[tokens[:1] == [vocabulary.bos] :], answer  # every layout brings its own BOS
+        tokens += vocabulary.encode(filled(text)).tokens + end
+    raise BothwaysError("The chat template drops the answer; use prompt and response columns.")

@@ -1,0 +1,105 @@
+"""Filling holes of known length straight from a model that sees ahead: a pass a token, and no rescoring."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import torch
+from torch import Tensor
+
+from bothways.decode.ahead import ConditionalTree
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job
+from bothways.decode.queries import next_logprobs
+from bothways.decode.tree import Node
+from bothways.methods import ACGPT, Method
+
+# Whether a token may go at an index, after the tokens chosen so far.
+Allows = Callable[[list[int], int, int], bool]
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]
+    logprob: float  # of the holes' tokens, given the rest
+
+
+class Holes:
+    def __init__(
+        self, decoder: Decoder, tokens: Sequence[int], given: set[int], holes: Iterable[int], chance: Random
+    ) -> None:
+        """Only the tokens at `given` are read. Sampling, and a method's order, draw on `chance`."""
+        method = decoder.method
+        self._decoder, self._chance = decoder, chance
+        self._blank = [token if index in given else 0 for index, token in enumerate(tokens)]
+        self._given, self._holes = sorted(given), sorted(holes)
+        self._tree = None
+        if type(method).query in (ACGPT.query, Method.query):
+            anchored = not isinstance(method, ACGPT) or method.anchored
+            self._tree = ConditionalTree(
+                decoder.vocabulary.bos, {i: tokens[i] for i in self._given}, anchored
+            )
+
+    def in_own_order(self) -> "Holes":
+        """As the method was trained, and not always left to right. A rule about spelling then cannot apply."""
+        arranged = self._decoder.method.arranged
+        self._given, self._holes = arranged(self._given, self._chance), arranged(self._holes, self._chance)
+        return self
+
+    def best(self, width: int, allows: Allows) -> Job[list[Completion]]:
+        """A beam search, best first."""
+        beam = [Completion(self._blank, 0.0)]
+        for turn, index in enumerate(self._holes):
+            rows = yield from self._next(beam, turn)
+            longer = [
+                self._with(path, index, token, row)
+                for path, row in zip(beam, rows, strict=True)
+                for token, _ in zip(_allowed(row, path, index, allows), range(width), strict=False)
+            ]
+            if not (beam := sorted(longer, key=lambda path: -path.logprob)[:width]):
+                break
+        return beam
+
+    def sample(self, count: int, allows: Allows) -> Job[list[Completion]]:
+        """Independent draws. One that runs into a dead end is dropped."""
+        generator = torch.Generator().manual_seed(self._chance.getrandbits(63))
+        paths = [Completion(self._blank, 0.0)] * count
+        for turn, index in enumerate(self._holes):
+            rows = yield from self._next(paths, turn)
+            # With Gumbel noise, the best of any set of tokens is a draw from that set.
+            noisy = rows - torch.empty_like(rows).exponential_(generator=generator).log()
+            paths = [
+                self._with(path, index, token, row)
+                for path, row, lucky in zip(paths, rows, noisy, strict=True)
+                if (token := next(_allowed(lucky, path, index, allows), None)) is not None
+            ]
+            if not paths:
+                break
+        return paths
+
+    def _next(self, paths: list[Completion], turn: int) -> Job[Tensor]:
+        if self._tree is None:
+            asked = self._holes[: turn + 1]
+            return (yield from next_logprobs(self._decoder, [(p.tokens, self._given, asked) for p in paths]))
+        rows: dict[Node, Tensor] = {}
+        nodes = [self._tree.root.extend(path.tokens[: self._holes[turn]]) for path in paths]
+        self._tree.read(
+            nodes, lambda ran, found: rows.update(zip(ran, found.to("cpu", copy=True), strict=True))
+        )
+        yield [self._tree]
+        return torch.stack([rows[node] for node in nodes])
+
+    @staticmethod
+    def _with(path: Completion, index: int, token: int, row: Tensor) -> Completion:
+        return Completion(
+            [*path.tokens[:index], token, *path.tokens[index + 1 :]], path.logprob + float(row[token])
+        )
+
+
+def _allowed(scores: Tensor, path: Completion, index: int, allows: Allows) -> Iterator[int]:
+    """Best first, sorted only as far as they are asked for."""
+    done = 0
+    while done < len(scores):
+        tokens = scores.topk(min(len(scores), max(32, 32 * done))).indices[done:].tolist()
+        yield from (token for token in tokens if allows(path.tokens, index, token))
+        done += len(tokens)

@@ -1,0 +1,64 @@
+"""Asking a model for conditionals in the way that its method was trained, as a job."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job
+from bothways.layout import Layout
+from bothways.model.attention import Segment
+
+
+class Layouts:
+    """Whole layouts that wait for a pass. `read` gets each with its log probabilities, in order."""
+
+    cached = 0
+
+    def __init__(self, layouts: Iterable[Layout], read: Callable[[Layout, Tensor], None]) -> None:
+        self._layouts, self._read = deque(layouts), read
+        self._running: list[Layout] = []
+        self.waiting = sum(map(len, self._layouts))
+
+    def next_segments(self, limit: int) -> list[Segment]:
+        """A layout cannot be divided, so the last may overshoot."""
+        self._running = []
+        while self._layouts and limit > 0:
+            self._running.append(self._layouts.popleft())
+            limit -= len(self._running[-1])
+        return [Segment(layout) for layout in self._running]
+
+    def record(self, logprobs: Tensor) -> None:
+        for layout, rows in zip(
+            self._running, logprobs.split([len(one.slots) for one in self._running]), strict=True
+        ):
+            self.waiting -= len(layout)
+            self._read(layout, rows)
+
+
+def token_logprobs(
+    decoder: Decoder, tokens: Sequence[int], given: Sequence[int], asked: Sequence[int]
+) -> Job[list[float]]:
+    """log p(token | the given ones, and those asked before it), for each index asked."""
+    found: list[float] = []
+
+    def read(layout: Layout, rows: Tensor) -> None:
+        found.extend(rows.gather(1, layout.targets[:, None].to(rows.device))[:, 0].tolist())
+
+    yield [Layouts(decoder.method.query(decoder.example(tokens), given, asked), read)]
+    return found
+
+
+def next_logprobs(
+    decoder: Decoder, queries: Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]]
+) -> Job[Tensor]:
+    """[queries, vocabulary]: for each (tokens, given, asked), the distribution at the last index asked."""
+    found: list[Tensor] = []
+    lasts = (
+        decoder.method.query(decoder.example(tokens), given, asked)[-1].keeping(slice(-1, None))
+        for tokens, given, asked in queries
+    )
+    yield [Layouts(lasts, lambda _, rows: found.append(rows.to("cpu", copy=True)))]
+    return torch.cat(found)

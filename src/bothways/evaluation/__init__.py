@@ -1,0 +1,1 @@
+"""Measuring a model: on gaps with known answers, and on running text."""

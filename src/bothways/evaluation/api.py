@@ -1,0 +1,112 @@
+"""`bothways.evaluate`. A task reads and checks its data first, and only then needs a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bothways import __version__
+from bothways.corpus.sources import Corpus
+from bothways.errors import BothwaysError, suggest
+from bothways.evaluation.measured import Measured
+from bothways.report.messages import Messages
+from bothways.results import EvalResult
+from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
+from bothways.settings.checked import refuse_unknown
+from bothways.settings.evaluation import TEXT_TASKS, TextTaskSettings
+from bothways.tasks import TASKS
+
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
+    from bothways.language_model import LanguageModel
+
+Data = str | Path | Sequence[str | Path] | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    task: str
+    measure: Callable[["Decoder", Messages], Measured]
+
+    def of(self, model: "LanguageModel", messages: Messages) -> EvalResult:
+        measured, network = self.measure(model._decoder, messages), model._decoder.network
+        circumstances = {
+            "window": model.window,
+            "method": model.method,
+            "device": str(network.device),
+            "dtype": str(network.model.dtype).removeprefix("torch."),
+            "version": __version__,
+        }
+        settings = measured.settings | circumstances
+        return EvalResult(
+            self.task, model.name, measured.metrics, measured.examples, measured.skipped, settings
+        )
+
+
+def evaluate(
+    task: str,
+    model: "LanguageModel | str | Path" = DEFAULT_MODEL,
+    *,
+    data: Data = None,
+    limit: int | None = None,
+    effort: int = DEFAULT_EFFORT,
+    progress: bool = False,
+    **options: Any,
+) -> EvalResult:
+    """Measure a model on the first `limit` examples or windows of some data.
+
+    "cloze", "winogrande" and "code-infill" fill gaps. Each metric has a twin named left_..., which used
+    only the text before the gap.
+
+    "perplexity", "conditionals" and "mauve" read running text. Their options are the flags of
+    `bothways eval`, such as length=128 or separator="<|endoftext|>".
+    """
+    evaluation = prepared(task, data, limit, effort, options)
+    from bothways.language_model import LanguageModel, load
+
+    return evaluation.of(
+        model if isinstance(model, LanguageModel) else load(model), Messages(quiet=not progress)
+    )
+
+
+def prepared(task: str, data: Data, limit: int | None, effort: int, options: dict[str, Any]) -> Evaluation:
+    if task in TEXT_TASKS:
+        return _on_text(task, {"data": data or (), "limit": limit, **options})
+    if task not in TASKS:
+        known = [*TASKS, *TEXT_TASKS]
+        raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
+    if options:
+        raise BothwaysError(f"{task} takes no {next(iter(options))}; that is for {', '.join(TEXT_TASKS)}.")
+    sources = [data] if data is None or isinstance(data, str | Path) else list(data)
+    if len(sources) != 1:
+        raise BothwaysError(f"{task} reads one file or folder; give --data once.")
+    chosen = TASKS[task]
+    settings = FillSettings(n=max(chosen.metrics.values()), effort=effort)
+    items = chosen.examples(sources[0], limit)
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.gaps import measure_gaps
+
+        return measure_gaps(
+            chosen, decoder, items, settings, {"data": str(sources[0]), "limit": limit}, messages
+        )
+
+    return Evaluation(task, measure)
+
+
+def _on_text(task: str, values: dict[str, Any]) -> Evaluation:
+    refuse_unknown(values, TextTaskSettings.setting_names(), "`bothways eval --help` lists them")
+    settings = TextTaskSettings(**values)
+    if task == "mauve" and find_spec("mauve") is None:
+        raise BothwaysError(
+            "MAUVE is not installed; run `pip install mauve-text`, which is the extra [mauve]."
+        )
+    has_prompts = Corpus(settings, "test").check()
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.text import measure_text
+
+        return measure_text(task, decoder, settings, has_prompts, messages)
+
+    return Evaluation(task, measure)

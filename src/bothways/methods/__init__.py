@@ -1,0 +1,45 @@
+"""The training methods, one a file, and finding one by its name or from a run's record."""
+
+from dataclasses import asdict
+from typing import Any
+
+from bothways.errors import BothwaysError, suggest
+from bothways.methods.acgpt import ACGPT
+from bothways.methods.causal import Causal
+from bothways.methods.method import METHODS, Batch, Example, Method, Term
+from bothways.methods.mlm import MLM
+from bothways.methods.sigma import Sigma
+
+__all__ = ["ACGPT", "Batch", "Causal", "Example", "Method", "Term", "described", "find_method", "restored"]
+
+BUILT_IN = (Causal, ACGPT, Sigma, MLM)
+PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
+
+
+def find_method(name: str) -> type[Method]:
+    if name not in METHODS:
+        raise BothwaysError(
+            f"Unknown method {name!r}{suggest(name, METHODS)}; use {', '.join(METHODS)}, or {PLUGIN_HINT}."
+        )
+    return METHODS[name]
+
+
+def described(method: Method) -> dict[str, Any]:
+    """What a run records. `used_as` lets it work without the code of a method that only trains differently."""
+    alike = (
+        known.name
+        for known in BUILT_IN
+        if all(
+            getattr(type(method), part) is getattr(known, part)
+            for part in ("query", "arranged", "stays_causal")
+        )
+    )
+    return {"name": method.name, "settings": asdict(method), "used_as": next(alike, None)}
+
+
+def restored(record: dict[str, Any]) -> Method:
+    """A run never names code to import: it may have come from anyone."""
+    kind = METHODS.get(record["name"]) or METHODS.get(record["used_as"])
+    if kind is None:
+        raise BothwaysError(f"This run's method, {record['name']!r}, is not part of bothways; {PLUGIN_HINT}.")
+    return kind.picked_from(record["settings"])

@@ -1,0 +1,35 @@
+"""A masked language model: full attention, with every token that is not given replaced by a mask.
+
+It learns each masked token on its own. A joint probability comes from unmasking them left to right,
+which costs a pass for each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from bothways.layout import Layout, masked
+from bothways.methods.conditioning import ConditionalMethod
+from bothways.methods.method import Example
+from bothways.settings.checked import within
+
+
+@dataclass(frozen=True)
+class MLM(ConditionalMethod):
+    name = "mlm"
+    needs_mask = True
+    stays_causal = False
+
+    # Ours: this share of examples is caught part-way through unmasking, as it will be when measured.
+    partly_unmasked: float = within(0.5, 0, 1)
+
+    def layouts(self, example: Example, chance: Random) -> list[Layout]:
+        given, others = self.draw(example, chance)
+        done = chance.randrange(len(others)) if chance.random() < self.partly_unmasked else 0
+        return [masked(example.tokens, {*given, *others[:done]}, others[done:], example.bos, example.mask)]
+
+    def query(self, example: Example, given: Sequence[int], asked: Sequence[int]) -> list[Layout]:
+        return [
+            masked(example.tokens, {*given, *asked[:turn]}, [index], example.bos, example.mask)
+            for turn, index in enumerate(asked)
+        ]

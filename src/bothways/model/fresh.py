@@ -1,0 +1,61 @@
+"""Models that start from nothing: a stock Llama of a given size, and a tokenizer learned from the data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from bothways.model.mask import MASK
+
+END = "<|endoftext|>"
+SMALLEST_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    heads: int
+    hidden: int
+    vocabulary: int
+
+
+SIZES = {
+    "tiny": Size(layers=3, width=64, heads=4, hidden=192, vocabulary=2_048),
+    "small": Size(layers=5, width=256, heads=4, hidden=688, vocabulary=4_096),
+    "150m": Size(layers=18, width=768, heads=12, hidden=2_048, vocabulary=32_768),
+}
+
+
+def fresh_tokenizer(texts: Iterable[str], size: int) -> Any:
+    """Byte-level BPE, so that it can spell any text. Every method gets the mask, and so the same tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        special_tokens=[END, MASK],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END, mask_token=MASK)
+
+
+def fresh_model(size: Size, tokenizer: Any, length: int) -> Any:
+    config = AutoConfig.for_model(
+        "llama",
+        vocab_size=len(tokenizer),
+        num_hidden_layers=size.layers,
+        hidden_size=size.width,
+        num_attention_heads=size.heads,
+        intermediate_size=size.hidden,
+        max_position_embeddings=max(SMALLEST_CONTEXT, length + 1),
+        tie_word_embeddings=True,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return AutoModelForCausalLM.from_config(config)

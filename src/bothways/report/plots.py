@@ -1,0 +1,87 @@
+"""Plots, drawn without pyplot so that they touch neither a display nor the user's own figures."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bothways.report.text import visible
+
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#B8A800"]
+DOTS_AN_INCH = 130
+
+Line = tuple[Sequence[float], Sequence[float]]
+
+
+def loss_plot(entries: list[dict[str, Any]], path: Path) -> None:
+    figure, [axes] = _figure(1, 6.4, 3.8)
+    for (name, label), colour in zip(
+        {"loss": "training", "validation_loss": "validation"}.items(), COLOURS, strict=False
+    ):
+        if points := [(entry["step"], entry[name]) for entry in entries if name in entry]:
+            marker = "o" if len(points) < 30 else ""
+            axes.plot(*zip(*points, strict=True), label=label, color=colour, marker=marker, markersize=4)
+    axes.set(xlabel="step", ylabel="loss, in nats a token")
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def curves(lines: Mapping[str, list[Line]], x_label: str, y_label: str) -> str:
+    """A colour for each name, and a line for each of its seeds."""
+    figure, [axes] = _figure(1, 7.5, 3.8)
+    handles = []
+    for index, seeds in enumerate(lines.values()):
+        drawn = [
+            axes.plot(*line, color=_colour(index), linewidth=1.1, marker=".", markersize=3) for line in seeds
+        ]
+        handles.append(drawn[0][0])
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.legend(handles, map(_plain, lines), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return _data_address(figure)
+
+
+def dots(panels: Mapping[str, Mapping[str, Sequence[float]]], columns: int = 4) -> str:
+    """A panel for each metric and a row for each name, with a dot for each seed."""
+    names = list(dict.fromkeys(name for values in panels.values() for name in values))
+    columns = min(columns, len(panels))
+    rows = -(-len(panels) // columns)
+    figure, grid = _figure(len(panels), 1.4 + 2.2 * columns, rows * (0.8 + 0.25 * len(names)), columns)
+    for place, (axes, (title, values)) in enumerate(zip(grid, panels.items(), strict=True)):
+        for row, name in enumerate(names):
+            seeds = values.get(name, [])
+            axes.scatter(seeds, [row] * len(seeds), color=_colour(row), s=20, alpha=0.7, linewidths=0)
+        labels = [_plain(name) if place % columns == 0 else "" for name in names]
+        axes.set_yticks(range(len(names)), labels)
+        axes.set_ylim(len(names) - 0.5, -0.5)
+        axes.set_title(_plain(title), fontsize=10)
+    return _data_address(figure)
+
+
+def _figure(count: int, width: float, height: float, columns: int = 1) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width, height), dpi=DOTS_AN_INCH, layout="constrained")
+    grid = [figure.add_subplot(-(-count // columns), columns, place + 1) for place in range(count)]
+    for axes in grid:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.tick_params(labelsize=9)
+    return figure, grid
+
+
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def _plain(label: str) -> str:
+    """matplotlib reads text between dollar signs as mathematics."""
+    return visible(label).replace("$", r"\$")
+
+
+def _data_address(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""What training stores, and finding it again. Files only: nothing here imports PyTorch."""

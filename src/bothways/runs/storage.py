@@ -1,0 +1,118 @@
+"""Writing so that a crash leaves the old thing or the new, and reading what has a format version."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from bothways.errors import BothwaysError, first_line
+
+UNFINISHED = ".unfinished"
+LOCK = ".lock"
+
+
+def write_text(path: Path, text: str) -> None:
+    working = path.with_name(path.name + UNFINISHED)
+    try:
+        working.write_text(text, encoding="utf-8", errors="backslashreplace")
+        _sync(working)
+        working.replace(path)
+    finally:
+        working.unlink(missing_ok=True)
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = record["format"] > newest
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BothwaysError(f"{path} is damaged ({first_line(error)}); restore it from a copy.") from None
+    if is_newer:
+        raise NewerFormatError(
+            f"{path} has format {record['format']}, and this bothways reads up to {newest}; upgrade bothways."
+        )
+    return record
+
+
+class NewerFormatError(BothwaysError):
+    """The file is fine, so nothing may treat it as damaged."""
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a place to write, which becomes `path` once all of it is on the disk."""
+    working = path.with_name(path.name + UNFINISHED)
+    shutil.rmtree(working, ignore_errors=True)
+    try:
+        working.mkdir(parents=True)
+        yield working
+        for file in working.iterdir():
+            _sync(file)
+        with suppress(FileNotFoundError):
+            path.rmdir()
+        working.rename(path)
+        _sync(path.parent)
+    except Exception as error:
+        # safetensors and tokenizers report a failed write with exceptions of their own.
+        if not (isinstance(error, OSError) or "os error" in str(error)):
+            raise
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise BothwaysError(f"Cannot write {path}: {cause}; free some space, and run it again.") from None
+    finally:
+        shutil.rmtree(working, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a crash cannot leave half of it under its own name."""
+    shutil.rmtree(folder.rename(folder.with_name(folder.name + UNFINISHED)))
+
+
+def contents(folder: Path) -> list[str]:
+    """What a folder holds, apart from hidden files and our own leftovers."""
+    if folder.exists() and not folder.is_dir():
+        raise BothwaysError(f"{folder} is a file; name a folder for --out.")
+    names = (path.name for path in folder.glob("*"))
+    return sorted(name for name in names if not name.startswith(".") and not name.endswith(UNFINISHED))
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so a killed run leaves none behind."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise BothwaysError(
+            f"Another process is writing to {folder}; wait for it, or name another --out."
+        ) from None
+    except OSError as error:
+        raise BothwaysError(f"Cannot write to {folder}: {error.strerror}; name another --out.") from None
+    with held:
+        yield
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":  # Windows syncs neither a folder nor a file that is open for reading
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,19 @@
+"""The settings of the tasks that measure a model on running text."""
+
+from dataclasses import dataclass
+
+from bothways import limits
+from bothways.settings.checked import within
+from bothways.settings.training import DataSettings
+
+TEXT_TASKS = ("perplexity", "conditionals", "mauve")
+DEFAULT_JUDGE = "openai-community/gpt2-large"  # the model that published MAUVE scores use
+
+
+@dataclass(frozen=True)
+class TextTaskSettings(DataSettings):
+    limit: int | None = within(None, 1, limits.EXAMPLES)
+    every: int = within(1, 1)
+    length: int | None = within(None, limits.SMALLEST_WINDOW, limits.ROW_TOKENS)
+    seed: int = within(0, 0, 2**32 - 1)
+    judge: str = DEFAULT_JUDGE

@@ -1,0 +1,146 @@
+"""The loop: step, log, validate, save."""
+
+import math
+import time
+import zlib
+from statistics import fmean
+
+import torch
+
+from bothways.errors import BothwaysError
+from bothways.report.messages import Messages, Status
+from bothways.runs.folder import RunFolder, State
+from bothways.training.budget import Budget
+from bothways.training.interruption import stop_requests
+from bothways.training.learner import Learner
+from bothways.training.logbook import Logbook
+from bothways.training.rows import Rows
+
+SECONDS_BETWEEN_SAVES = 60
+SAVING_SHARE = 0.05  # a large model saves less often, to spend no more of its time on it than this
+
+
+class Loop:
+    def __init__(
+        self, learner: Learner, rows: Rows, run: RunFolder, state: State, messages: Messages
+    ) -> None:
+        self.learner, self.rows, self.run, self.state, self.messages = learner, rows, run, state, messages
+        self.settings, self.cluster = learner.settings, learner.cluster
+        self.budget = Budget(self.settings, len(rows))
+        self.logbook = Logbook(run)
+        self._validation = rows.validation()
+        self._unlogged: list[dict[str, float]] = []
+        self._latest = ""
+        self._next_save = state.seconds + SECONDS_BETWEEN_SAVES
+
+    def train(self) -> None:
+        self.cluster.on_first(lambda: self.logbook.open(self.state.step))
+        try:
+            with stop_requests(second_aborts=self.cluster.size == 1) as signals:
+                with self.messages.progress(self._status):
+                    self._until_spent_or(signals)
+                if not self.budget.is_spent(self.state):
+                    self.messages.say(
+                        f"Stopped and saved at step {self.state.step:,}; add --resume to go on."
+                    )
+                    raise KeyboardInterrupt
+        finally:
+            self.logbook.close()
+
+    def _until_spent_or(self, signals: list[int]) -> None:
+        state, settings = self.state, self.settings
+        origin, is_last = time.monotonic() - state.seconds, self.budget.is_spent(state)
+        while not is_last:
+            self._step()
+            # The processes must agree on these, or one would wait forever for the others.
+            elapsed = time.monotonic() - origin
+            state.seconds, stops = self.cluster.total([elapsed * (self.cluster.rank == 0), len(signals)])
+            is_spent = self.budget.is_spent(state)
+            is_last = is_spent or stops > 0
+
+            validates = is_spent or _is_due(state.step, settings.validate_every)
+            if is_last or validates or _is_due(state.step, settings.log_every):
+                self._log(validates)
+            is_time = settings.save_every is None and state.seconds >= self._next_save
+            if is_last or is_time or _is_due(state.step, settings.save_every):
+                self._save(plots=is_last or is_time)
+
+    def _step(self) -> None:
+        state, cluster, started = self.state, self.cluster, time.monotonic()
+        rows = self.rows.training(state.step, range(cluster.rank, self.settings.batch_size, cluster.size))
+        torch.manual_seed(
+            zlib.crc32(f"{self.settings.seed}:{state.step}:{cluster.rank}".encode())
+        )  # for dropout
+        rate = self.budget.rate(state)
+        figures = self.learner.step(rows, rate)
+        self._require_finite(figures["loss"], state.step + 1)
+        [tokens] = cluster.total([sum(len(piece.tokens) for row in rows for piece in row.pieces)])
+        seconds = time.monotonic() - started
+        state.step, state.tokens = state.step + 1, state.tokens + int(tokens)
+        [shared_seconds] = cluster.total([seconds / cluster.size])
+        state.step_seconds += shared_seconds
+        self._unlogged.append(figures | {"lr": rate, "tokens_per_second": tokens / shared_seconds})
+
+    def _log(self, validates: bool) -> None:
+        state, steps = self.state, self._unlogged
+        means = {name: fmean(step[name] for step in steps if name in step) for name in steps[-1]}
+        entry = {
+            "step": state.step,
+            **means,
+            "lr": steps[-1]["lr"],
+            "tokens": state.tokens,
+            "seconds": state.seconds,
+        }
+        if validates and self._validation:
+            entry["validation_loss"] = self._require_finite(
+                self.learner.measure(self._validation), state.step
+            )
+        self._unlogged, self._latest = [], f", loss {entry['loss']:.3f}"
+        self.cluster.on_first(lambda: self.logbook.write(entry))
+
+    def _save(self, plots: bool) -> None:
+        state, learner, started = self.state, self.learner, time.monotonic()
+        # A step with a finite loss can still have ruined the weights. Those must not displace a good checkpoint.
+        self._require_finite(learner.measure(self.rows.training(0, [0])), state.step)
+        state.peak_memory = max(state.peak_memory, learner.peak_memory)
+        scaler = self.cluster.accelerator.scaler
+        state.scaler = None if scaler is None else scaler.state_dict()
+        weights, moments = learner.gathered()
+
+        def write() -> float:
+            with self.run.new_checkpoint(state) as folder:
+                learner.write(folder, weights, moments)
+            if plots:
+                self.logbook.plot()
+            return time.monotonic() - started
+
+        try:
+            took = self.cluster.on_first(write)
+        except BothwaysError as error:
+            cause = str(error).rpartition(";")[0]
+            raise BothwaysError(
+                f"{cause}. {self._what_survives()}; free some space, and add --resume."
+            ) from None
+        self._next_save = state.seconds + max(SECONDS_BETWEEN_SAVES, took / SAVING_SHARE)
+
+    def _require_finite(self, loss: float, step: int) -> float:
+        if math.isfinite(loss):
+            return loss
+        raise BothwaysError(
+            f"The loss stopped being finite at step {step:,}. {self._what_survives()}; "
+            f"add --resume with a lower --lr than {self.settings.lr:g}."
+        )
+
+    def _what_survives(self) -> str:
+        kept = self.run.checkpoints()
+        return f"The checkpoint of step {kept[0].step:,} is safe" if kept else "There is no checkpoint yet"
+
+    def _status(self) -> Status:
+        if self.budget.steps is not None:
+            return f"steps{self._latest}", self.state.step, self.budget.steps
+        seconds = round(60 * (self.settings.minutes or 0))
+        return f"seconds, step {self.state.step:,}{self._latest}", int(self.state.seconds), seconds
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return bool(every) and step % (every or 1) == 0

@@ -1,0 +1,94 @@
+"""Which rows a step trains on, and their layouts: a pure function of the seed and the step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from bothways.corpus.packing import Piece, packed_rows
+from bothways.corpus.shuffle import shuffled
+from bothways.corpus.sources import Corpus
+from bothways.corpus.store import RowStore, Totals
+from bothways.errors import BothwaysError
+from bothways.layout import NO_TARGET, Layout
+from bothways.methods import Example, Method
+from bothways.model.vocabulary import Vocabulary
+from bothways.report.messages import Messages
+from bothways.settings.training import TrainSettings
+
+FEWEST_TOKENS = 64
+MOST_HELD_OUT = 10  # one row in this many
+
+
+def tokenise(
+    folder: Path, settings: TrainSettings, vocabulary: Vocabulary, messages: Messages
+) -> dict[str, Any]:
+    """Write the rows that a run trains and validates on, and return what to record about them."""
+    corpus, totals = Corpus(settings, warn=messages.say), Totals()
+    with messages.progress(lambda: ("tokens read", totals.tokens, settings.corpus_tokens)):
+        rows = packed_rows(corpus.passages(), vocabulary, settings.length, corpus.tally)
+        RowStore(folder / "train").write(rows, totals, settings.corpus_tokens)
+    if totals.tokens < FEWEST_TOKENS:
+        reason = " ".join(corpus.tally.lines()) or "Add more text."
+        raise BothwaysError(
+            f"{corpus.name} is too small: it gives {totals.tokens} tokens, and training needs {FEWEST_TOKENS}. {reason}"
+        )
+    if settings.validation:
+        held_out = Corpus(
+            replace(settings, data=settings.validation, part="all"), "validation", messages.say, corpus.tally
+        )
+        rows = packed_rows(held_out.passages(), vocabulary, settings.length, corpus.tally)
+        RowStore(folder / "validation").write(rows, Totals(), settings.corpus_tokens)
+    for line in corpus.tally.lines():
+        messages.say(line)
+    return asdict(totals) | {"not_used_whole": dict(corpus.tally.counts)}
+
+
+@dataclass(frozen=True)
+class Row:
+    pieces: list[Piece]
+    noise: str  # seeds whatever a method draws for it
+
+
+class Rows:
+    def __init__(self, folder: Path, settings: TrainSettings) -> None:
+        self._settings = settings
+        self._store, self._separate = RowStore(folder / "train"), RowStore(folder / "validation")
+        self._stored = len(self._store)
+        self._held_out = (
+            0 if settings.validation else min(settings.validation_rows, self._stored // MOST_HELD_OUT)
+        )
+
+    def __len__(self) -> int:
+        return self._stored - self._held_out
+
+    def training(self, step: int, places: Sequence[int]) -> list[Row]:
+        """Those places in the step's batch. Each pass over the data is a new shuffle."""
+        seed, counts = self._settings.seed, [step * self._settings.batch_size + place for place in places]
+        drawn = (shuffled(count % len(self), len(self), f"{seed}:{count // len(self)}") for count in counts)
+        rows = self._store.read(self._spread(self._held_out + number) for number in drawn)
+        return [Row(pieces, f"{seed}:{count}") for pieces, count in zip(rows, counts, strict=True)]
+
+    def validation(self) -> list[Row]:
+        """The same rows and the same noise for every step and seed, so that losses compare."""
+        if count := len(self._separate):
+            wanted = range(min(count, self._settings.validation_rows))
+            rows = self._separate.read(shuffled(number, count, "validation") for number in wanted)
+        else:
+            rows = self._store.read(map(self._spread, range(self._held_out)))
+        return [Row(pieces, f"validation:{number}") for number, pieces in enumerate(rows)]
+
+    def _spread(self, number: int) -> int:
+        """Rows are held out from all over the corpus, and not from one end."""
+        return shuffled(number, self._stored, "validation")
+
+
+def laid_out(
+    rows: Sequence[Row], method: Method, bos: int, mask: int | None
+) -> Iterator[tuple[Example, list[Layout]]]:
+    for row in rows:
+        chance = Random(row.noise)
+        for piece in row.pieces:
+            example = Example(piece.tokens, piece.prompt, bos, NO_TARGET if mask is None else mask)
+            yield example, method.layouts(example, chance)

@@ -1,0 +1,145 @@
+"""Getting a run ready for its loop: a new one, or one that goes on from a checkpoint."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bothways import __version__
+from bothways.corpus.sources import Corpus
+from bothways.corpus.store import RowStore
+from bothways.errors import BothwaysError
+from bothways.methods import described
+from bothways.model.check import checked_network
+from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
+from bothways.model.loading import load_tokenizer, quiet
+from bothways.model.mask import claim_mask_token
+from bothways.model.opening import Opened, open_checkpoint, open_model
+from bothways.model.vocabulary import Vocabulary
+from bothways.report.messages import Messages
+from bothways.runs import storage
+from bothways.runs.folder import Checkpoint
+from bothways.runs.record import Record
+from bothways.settings.training import TrainSettings
+from bothways.training.cluster import Cluster
+from bothways.training.request import Request
+from bothways.training.rows import tokenise
+
+TOKENIZER_CHARACTERS = 50_000_000
+LIBRARIES = ("torch", "transformers", "peft", "accelerate")
+
+
+@dataclass(frozen=True)
+class Ready:
+    model: Any
+    settings: TrainSettings
+    bos: int
+    mask: int | None
+
+
+def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
+    """Nothing is left in the folder unless all of this works, so a refused run can be tried again."""
+    settings, run = request.settings, request.run
+    torch.manual_seed(settings.seed)
+    opened = _starting_point(settings, cluster, messages)
+    model, tokenizer = opened.model, opened.tokenizer
+    mask = claim_mask_token(model, tokenizer) if request.method.needs_mask else None
+    network, vocabulary = checked_network(model, tokenizer)
+    network.require_layouts()
+    if network.context is not None and settings.length >= network.context:
+        if "length" in request.chosen:
+            raise BothwaysError(
+                f"The model's context is {network.context:,} tokens; give a --length below that."
+            )
+        settings = replace(settings, length=network.context - 1)
+
+    def write() -> None:
+        shutil.rmtree(run.tokens_folder, ignore_errors=True)
+        with storage.whole_folder(run.tokens_folder) as tokens:
+            corpus = tokenise(tokens, settings, vocabulary, messages)
+            is_folder = not settings.is_fresh and Path(opened.source).is_dir()
+            Record(
+                method=described(request.method),
+                settings=asdict(settings),
+                base=None if settings.is_fresh else opened.source,
+                base_from_run=os.path.relpath(opened.source, run.path.resolve()) if is_folder else None,
+                base_revision=getattr(model.config, "_commit_hash", None),
+                mask_token=mask,
+                embedding_rows=model.get_input_embeddings().num_embeddings,
+                corpus=corpus,
+                versions={"bothways": __version__} | {name: version(name) for name in LIBRARIES},
+            ).write(run.record_file)
+        shutil.rmtree(run.tokenizer_folder, ignore_errors=True)
+        with storage.whole_folder(run.tokenizer_folder) as folder, quiet():
+            tokenizer.save_pretrained(folder)
+            model.config.save_pretrained(folder)
+
+    cluster.on_first(write)
+    if settings.tuning == "lora":
+        from bothways.training.lora import with_adapter
+
+        model = with_adapter(model, settings.rank, mask)
+    return Ready(model, settings, vocabulary.bos, mask)
+
+
+def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: Messages) -> Ready:
+    settings, run, record = request.settings, request.run, request.run.record()
+    model = open_checkpoint(run, checkpoint, cluster.device, _weights_dtype(settings, cluster))
+    vocabulary = Vocabulary(load_tokenizer(run.tokenizer_folder), model.config.get_text_config(decoder=True))
+
+    def write() -> None:
+        same_names = all(
+            list(getattr(settings, name)) == record.settings[name] for name in ("data", "validation")
+        )
+        if not same_names or len(RowStore(run.tokens_folder / "train")) != record.corpus["rows"]:
+            with storage.whole_folder(run.tokens_folder) as tokens:
+                if tokenise(tokens, settings, vocabulary, messages)["checksum"] != record.corpus["checksum"]:
+                    raise BothwaysError(
+                        f"{run.path} was trained on other text than {Corpus(settings).name} holds now; "
+                        f"give the same data, or start a new run from it with -m {run.path}."
+                    )
+                shutil.rmtree(run.tokens_folder, ignore_errors=True)
+        replace(record, settings=asdict(settings)).write(run.record_file)
+
+    cluster.on_first(write)
+    return Ready(model, settings, vocabulary.bos, record.mask_token)
+
+
+def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Messages) -> Opened:
+    if not settings.is_fresh:
+        opened = open_model(settings.model, cluster.device, _weights_dtype(settings, cluster))
+        if hasattr(opened.model, "peft_config"):
+            raise BothwaysError(f"{settings.model} is a peft adapter; merge it into its base model first.")
+        return opened
+    size = SIZES[settings.model]
+    with messages.waiting("learning a tokenizer"):
+        tokenizer = cluster.on_first(
+            lambda: fresh_tokenizer(_sample(settings), settings.vocabulary_size or size.vocabulary)
+        )
+    return Opened(
+        fresh_model(size, tokenizer, settings.length).to(cluster.device), tokenizer, None, settings.model
+    )
+
+
+def _sample(settings: TrainSettings) -> Iterator[str]:
+    room = min(TOKENIZER_CHARACTERS, 8 * (settings.corpus_tokens or TOKENIZER_CHARACTERS))
+    for passage in Corpus(settings).passages():
+        prompt = passage.prompt or ""
+        text = (
+            f"{prompt if isinstance(prompt, str) else prompt[-1]['content']}\n{passage.text}"
+            if prompt
+            else passage.text
+        )
+        yield text
+        if (room := room - len(text)) <= 0:
+            return
+
+
+def _weights_dtype(settings: TrainSettings, cluster: Cluster) -> torch.dtype:
+    """What is trained stays in float32, whatever the arithmetic's precision. A frozen base need not."""
+    return cluster.dtype if settings.tuning == "lora" else torch.float32
