@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -11,6 +12,8 @@ from bothways.cli.app import main
 from bothways.settings import DEFAULT_MODEL
 
 torch.set_num_threads(1)  # tiny models are slower on two
+
+SOUNDS = {"dog": "barked", "cat": "meowed", "cow": "mooed", "owl": "hooted"}
 
 
 @dataclass
@@ -90,3 +93,37 @@ def cli(capsys, folder):
         return Run(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    """Text that a tiny model learns in seconds, in which each sound gives away the animal before it."""
+    chance = random.Random(0)
+    sentences = (
+        "The {} {} at {}.".format(*chance.choice(list(SOUNDS.items())), chance.choice(["noon", "night"]))
+        for _ in range(600)
+    )
+    path = tmp_path_factory.mktemp("data") / "story.txt"
+    path.write_text(" ".join(sentences))
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, story, folder):
+    """A short run of a method on the small saved model, made once for each set of settings."""
+    runs = {}
+
+    def run(method, **settings):
+        if (key := repr((method, settings))) not in runs:
+            runs[key] = tmp_path_factory.mktemp("run")
+            usual = {"model": folder, "steps": 3, "length": 32, "lr": 0.02, "progress": False}
+            bothways.train(method, data=story, out=runs[key], **usual | settings)
+        return runs[key]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def taught(trained):
+    """AC-GPT from scratch, trained until it uses the future."""
+    return trained("acgpt", model="tiny", steps=220, length=16, lr=5e-3, short_gaps=0.4, unconditional=0.1)

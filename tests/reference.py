@@ -1,4 +1,4 @@
-"""Answers by plain transformers and brute force, with none of the package's code."""
+"""Answers by plain transformers and brute force, with none of the package's mathematics."""
 
 from itertools import product
 
@@ -48,3 +48,46 @@ def chi_square_excess(counts, shares):
     )
     statistic = sum((seen - expected) ** 2 / expected for seen, expected in cells)
     return (statistic - len(common)) / (2 * len(common)) ** 0.5
+
+
+@torch.no_grad()
+def conditional_logprobs(model, ids, given, anchored):
+    """AC-GPT as its description reads, through a dense mask. `ids` begins with BOS, which `given` counts."""
+    slots = [("copy", i) for i in sorted(given)] + [("body", i) for i in range(len(ids))]
+
+    def sees(kind, i, other_kind, j):
+        if anchored and (other_kind, j) == ("body", 0):
+            return True
+        if kind == "copy":
+            return other_kind == "copy"
+        if other_kind == "body":
+            return j <= i
+        return not anchored or 0 < i < j
+
+    mask = torch.tensor([[0.0 if sees(*query, *key) else -torch.inf for key in slots] for query in slots])
+    positions = torch.tensor([[i for _, i in slots]])
+    logits = model(
+        torch.tensor(ids)[positions], attention_mask=mask[None, None], position_ids=positions
+    ).logits
+    body = logits[0, len(given) :].double().log_softmax(-1)
+    return {i: body[i - 1, ids[i]].item() for i in range(1, len(ids)) if i not in given}
+
+
+def exported(run, folder):
+    """A run's model and tokenizer, as plain transformers loads them."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from bothways import export
+
+    export(run, folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def weights(run):
+    """What a run's newest checkpoint holds, apart from the optimizer."""
+    from safetensors.torch import load_file
+
+    newest = max(path for path in (run / "checkpoints").iterdir() if not path.suffix)
+    [file] = newest.glob("*model.safetensors")
+    return load_file(file)

@@ -87,7 +87,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (isinstance(error, MemoryError) or "memory" in str(error)):
             raise
         return _refuse(
-            "Out of memory; lower --window, --effort, -n or --length, raise --accumulation, or use a smaller model."
+            "Out of memory; use a smaller model, lower --window, --effort, -n or --length, "
+            "or raise --accumulation."
         )
 
 

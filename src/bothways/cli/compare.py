@@ -1,7 +1,7 @@
 """bothways compare"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -41,7 +41,9 @@ def compare(
 
     flags = {"model": model, "steps": steps, "minutes": minutes, "tokens": tokens, "limit": limit}
     flags["separator"] = options.unescaped(separator)
-    settings = assignments(others or []) | {name: value for name, value in flags.items() if value is not None}
+    settings: dict[str, Any] = assignments(others or []) | {
+        name: value for name, value in flags.items() if value is not None
+    }
     if own := {*settings} & {"recipe", "out", "data", "test_data", "size", "seeds", "tasks", "progress"}:
         raise BothwaysError(f"--set cannot change {own.pop()}; use its own flag.")
     result = api.compare(

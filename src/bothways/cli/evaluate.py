@@ -24,7 +24,9 @@ def evaluate(
     length: Annotated[
         int | None, Option(help="Tokens in a window of text. Default: by task and model.")
     ] = None,
-    every: Annotated[int | None, Option(help="Use one window in this many.")] = None,
+    spread: Annotated[
+        bool | None, Option("--spread", help="Take those windows from all over the text instead.")
+    ] = None,
     seed: Annotated[int | None, Option(help="For the queries and samples. Default: 0.")] = None,
     judge: Annotated[
         str | None, Option(help=f"The model that MAUVE reads with. Default: {DEFAULT_JUDGE}.")

@@ -14,7 +14,7 @@ from bothways.settings.checked import refuse_unknown
 from bothways.settings.evaluation import TextTaskSettings
 
 Names = str | Path | Sequence[str | Path]
-OF_EVALUATION_ONLY = ("limit", "every", "judge")
+OF_EVALUATION_ONLY = ("limit", "spread", "judge")
 
 
 def compare(
@@ -36,7 +36,7 @@ def compare(
     test_data: held-out text for those corpora. Without it, every tenth passage is held out.
     size: "default", "full" or "paper".
     seeds: how many.
-    settings: changes to the recipe's training, such as tokens=50_000, and limit, every or judge.
+    settings: changes to the recipe's training, such as tokens=50_000, and limit, spread or judge.
     """
     named, corpora, tests = _listed(recipe), _listed(data), _listed(test_data)
     settings = {name: value for name, value in settings.items() if value is not None}

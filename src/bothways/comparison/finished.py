@@ -1,8 +1,8 @@
 """A plan that measures runs which are already trained, and says where they were not treated alike."""
 
 import json
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def plan_of_finished(models: Sequence[str], tasks: tuple[str, ...], evaluation: 
     for group in alike.values():
         record = records[group[0]]
         method = STOCK if record is None else record.method["name"]
-        name = os.path.commonprefix([Path(model).name for model in group]).rstrip("-_.") or method
+        name = _shared_start([Path(model).name for model in group]) or method
         name = group[0] if any(entry.name == name for entry in entries) else name
         entries += [
             Entry(name, method, _seed(records[m]), corpus, AS_GIVEN, m, None, evaluation) for m in group
@@ -52,6 +52,12 @@ def _record(model: str) -> Record | None:
     if (run := RunFolder.holding(path)) is not None:
         return run.record()
     return Record.read(path / IN_AN_EXPORT) if (path / IN_AN_EXPORT).is_file() else None
+
+
+def _shared_start(names: list[str]) -> str:
+    """acgpt-1 and acgpt-2 are acgpt."""
+    alike = takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    return "".join(letters[0] for letters in alike).rstrip("-_.")
 
 
 def _seed(record: Record | None) -> int:

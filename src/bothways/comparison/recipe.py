@@ -70,7 +70,8 @@ def read_recipe(name: str, size: str, changes: Mapping[str, Any]) -> Recipe:
     path, shipped = Path(name).expanduser(), sorted(file.stem for file in SHIPPED.glob("*.toml"))
     if not path.is_file() and name not in shipped:
         raise BothwaysError(
-            f"No recipe or run {name!r}{suggest(name, shipped)}; name a TOML file, run folders, or {', '.join(shipped)}."
+            f"No recipe or run {name!r}{suggest(name, shipped)}; "
+            f"name a TOML file, run folders, or {', '.join(shipped)}."
         )
     values = underscored(read_toml(path if path.is_file() else SHIPPED / f"{name}.toml"))
     sizes = _table(values.pop("size", {}), "size")
@@ -156,7 +157,7 @@ def _entry(
 
     reading = {key: value for key, value in values.items() if key in DataSettings.setting_names()}
     held_out = {"data": absolute_name(test or corpus), "part": "all" if test else "test"}
-    evaluation = reading | recipe.eval | held_out
+    evaluation: Table = reading | recipe.eval | held_out
     TextTaskSettings(**evaluation)
     # The length is left out if the recipe leaves it, since its default depends on the data.
     resolved = {

@@ -42,7 +42,8 @@ def carry_out(plan: Plan, out: Path, progress: bool) -> CompareResult:
             pace = (time.monotonic() - started) / (len(runs) - at_start) if len(runs) > at_start else None
             left = "" if pace is None else f"; about {duration(pace * (len(plan.entries) - len(runs)))} left"
             messages.say(
-                f"Run {len(runs) + 1} of {len(plan.entries)}: {entry.name}, seed {entry.seed}, {entry.variation}{left}."
+                f"Run {len(runs) + 1} of {len(plan.entries)}: "
+                f"{entry.name}, seed {entry.seed}, {entry.variation}{left}."
             )
             runs.append(_run(entry, plan.tasks, out, progress))
             result = _stored(plan, runs, out, identity)

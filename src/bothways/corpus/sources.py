@@ -37,7 +37,7 @@ class Corpus:
         return ", ".join(self.settings.data)
 
     def check(self) -> bool:
-        """Refuse what is missing, unreadable or empty, without reading far. Returns whether it has prompts."""
+        """Refuse what is missing, unreadable or empty, without reading far. Says if it has prompts."""
         has_prompts = False
         for name in self.settings.data:
             trial = Corpus(replace(self.settings, data=(name,), part="all"), self.split)

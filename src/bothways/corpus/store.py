@@ -19,7 +19,7 @@ class Totals:
 
 
 class RowStore:
-    """NAME.rows holds each piece as its length, its prompt's length and its tokens. NAME.index finds a row."""
+    """NAME.rows holds each piece as its length, its prompt's, and its tokens. NAME.index finds a row."""
 
     def __init__(self, stem: Path) -> None:
         self.files = stem.with_suffix(".rows"), stem.with_suffix(".index")

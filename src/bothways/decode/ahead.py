@@ -22,6 +22,6 @@ class ConditionalTree(TokenTree):
         [body] = super().next_segments(limit)
         return [
             Segment(
-                layout.after_copies(body.layout, self._copies.positions, anchored=self._anchored), self.cache
+                layout.after_copies(body.layout, self.cache.positions, anchored=self._anchored), self.cache
             )
         ]

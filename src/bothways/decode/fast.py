@@ -1,4 +1,4 @@
-"""`fill --fast`: a text whose gaps all have a known number of tokens, as holes for a model that sees ahead."""
+"""`fill --fast`: gaps that all have a known number of tokens, as holes for a model that sees ahead."""
 
 import codecs
 import math

@@ -41,7 +41,7 @@ class Holes:
             )
 
     def in_own_order(self) -> "Holes":
-        """As the method was trained, and not always left to right. A rule about spelling then cannot apply."""
+        """As the method was trained, which may not be left to right. No rule of spelling can then apply."""
         arranged = self._decoder.method.arranged
         self._given, self._holes = arranged(self._given, self._chance), arranged(self._holes, self._chance)
         return self
@@ -82,6 +82,8 @@ class Holes:
             asked = self._holes[: turn + 1]
             return (yield from next_logprobs(self._decoder, [(p.tokens, self._given, asked) for p in paths]))
         rows: dict[Node, Tensor] = {}
+        for path in paths if turn else ():  # or the tree would run each parent again, to score its new child
+            self._tree.root.extend(path.tokens[: self._holes[turn - 1] + 1]).logprob = path.logprob
         nodes = [self._tree.root.extend(path.tokens[: self._holes[turn]]) for path in paths]
         self._tree.read(
             nodes, lambda ran, found: rows.update(zip(ran, found.to("cpu", copy=True), strict=True))

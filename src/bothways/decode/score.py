@@ -112,7 +112,7 @@ def _merge_shared_tokens(words: list[Offsets], spelled: Encoding) -> list[Offset
 def _given_length(
     decoder: Decoder, text: str, spelled: Encoding, words: list[Offsets], spans: list[Offsets]
 ) -> Job[tuple[dict[Offsets, float], dict[Offsets, float]]]:
-    """Each word is hidden alone. The spans are hidden together, so that theirs add up to a joint surprisal."""
+    """Each word is hidden alone. The spans are hidden together, so theirs add up to a joint surprisal."""
 
     def surprisals(hidden: list[Offsets]) -> Job[dict[Offsets, float]]:
         owner: dict[int, Offsets] = {}

@@ -30,20 +30,19 @@ def measure_text(
         )
     corpus, count = Corpus(settings, "test", messages.say), 0
 
-    def chosen(source: Corpus) -> Iterator[Piece]:
-        every = islice(
-            windows(source.passages(), decoder.vocabulary, length, source.tally), 0, None, settings.every
-        )
-        return islice(every, settings.limit)
+    def cut(source: Corpus) -> Iterator[Piece]:
+        return windows(source.passages(), decoder.vocabulary, length, source.tally)
 
     def counted() -> Iterator[Piece]:
         nonlocal count
-        for count, window in enumerate(chosen(corpus), 1):  # noqa: B007 (the progress display reads it)
+        for window in islice(cut(corpus), 0, total * stride, stride):
+            count += 1
             yield window
 
     # Tokenising twice costs little beside a model, and gives the time left.
-    trial = Corpus(settings, "test")
-    total = sum(1 for _ in islice(chosen(trial), limits.EXAMPLES + 1))
+    trial, wanted = Corpus(settings, "test"), settings.limit or limits.EXAMPLES + 1
+    available = sum(1 for _ in islice(cut(trial), None if settings.spread else wanted))
+    total, stride = min(available, wanted), max(1, available // wanted)
     if total > limits.EXAMPLES:
         raise BothwaysError(f"{corpus.name} has over {limits.EXAMPLES:,} windows; use --limit.")
     if total < (fewest := FEWEST_FOR_MAUVE if task == "mauve" else 1):

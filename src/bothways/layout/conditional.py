@@ -63,13 +63,14 @@ def copies(given: Mapping[int, int], bos: int, *, anchored: bool) -> Layout:
     return Layout(ids, positions, is_copy[:, None] | ~is_copy, nothing, nothing, nothing.float())
 
 
-def after_copies(body: Layout, copied: Tensor, *, anchored: bool) -> Layout:
-    """A tree whose first slot is BOS, continuing a cache that begins with `copies` at these positions.
+def after_copies(body: Layout, cached: Tensor, *, anchored: bool) -> Layout:
+    """A tree that grows from BOS, over a cache with these positions: `copies`, then the tree's own slots.
 
     If anchored, the tree's BOS is the second one: it sees the copies, and nothing sees it.
     """
-    to_copies, sees = torch.ones(len(body), len(copied), dtype=torch.bool), body.sees.clone()
+    copied, earlier = cached.split([len(cached) - body.cached, body.cached])
+    to_copies, sees = torch.ones(len(body), len(copied), dtype=torch.bool), body.sees
     if anchored:
         to_copies = (copied > body.positions[:, None]) | (copied == 0)
-        sees[:, 0] &= body.positions == 0
+        sees = sees & ((torch.cat([earlier, body.positions]) > 0) | (body.positions[:, None] == 0))
     return replace(body, sees=torch.cat([to_copies, sees], dim=1))

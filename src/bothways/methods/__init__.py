@@ -10,7 +10,20 @@ from bothways.methods.method import METHODS, Batch, Example, Method, Term
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
 
-__all__ = ["ACGPT", "Batch", "Causal", "Example", "Method", "Term", "described", "find_method", "restored"]
+__all__ = [
+    "ACGPT",
+    "METHODS",
+    "MLM",
+    "Batch",
+    "Causal",
+    "Example",
+    "Method",
+    "Sigma",
+    "Term",
+    "described",
+    "find_method",
+    "restored",
+]
 
 BUILT_IN = (Causal, ACGPT, Sigma, MLM)
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
@@ -25,7 +38,7 @@ def find_method(name: str) -> type[Method]:
 
 
 def described(method: Method) -> dict[str, Any]:
-    """What a run records. `used_as` lets it work without the code of a method that only trains differently."""
+    """For run.json. `used_as` lets it open without the code of a method that only trains its own way."""
     alike = (
         known.name
         for known in BUILT_IN

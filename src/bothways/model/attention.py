@@ -124,7 +124,8 @@ def attend(
     lengths = [len(segment.layout) for segment in plan.segments]
     parts = (tensor.split_with_sizes(lengths, dim=2) for tensor in (query, key, value))
     for segment, q, k, v in zip(plan.segments, *parts, strict=True):
-        output = attended(q, *segment.visible(layer, k, v), segment.bias(sliding_window, q))
+        k, v = segment.visible(layer, k, v)
+        output = attended(q, k, v, segment.bias(sliding_window, q))
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
 

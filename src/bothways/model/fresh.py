@@ -55,6 +55,10 @@ def fresh_model(size: Size, tokenizer: Any, length: int) -> Any:
         intermediate_size=size.hidden,
         max_position_embeddings=max(SMALLEST_CONTEXT, length + 1),
         tie_word_embeddings=True,
+        # The usual 0.02 and 10,000 suit wide models on long texts. They leave a narrow one on short
+        # rows slow to learn where to look.
+        initializer_range=0.5 / size.width**0.5,
+        rope_parameters={"rope_type": "default", "rope_theta": 6.0 * length},
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )

@@ -1,4 +1,4 @@
-"""From anything that `-m` may name to a plain model: a hub name, a folder, a run, a checkpoint or an export."""
+"""From whatever `-m` names to a plain model: a hub name, a folder, a run, a checkpoint or an export."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -77,7 +77,8 @@ def preformatted(text: str) -> str:
 
 
 def failure(text: str, message: str) -> str:
-    return f'<div class="text">{escaped(text[: 3 * SHOWN_CONTEXT])}</div><div class="error">{escaped(message)}</div>'
+    shown = text[: 3 * SHOWN_CONTEXT]
+    return f'<div class="text">{escaped(shown)}</div><div class="error">{escaped(message)}</div>'
 
 
 def _heated(result: "ScoreResult", side: str) -> str:

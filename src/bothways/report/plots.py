@@ -31,7 +31,7 @@ def loss_plot(entries: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path)
 
 
-def curves(lines: Mapping[str, list[Line]], x_label: str, y_label: str) -> str:
+def curves(lines: Mapping[str, Sequence[Line]], x_label: str, y_label: str) -> str:
     """A colour for each name, and a line for each of its seeds."""
     figure, [axes] = _figure(1, 7.5, 3.8)
     handles = []

@@ -13,7 +13,7 @@ DEFAULT_JUDGE = "openai-community/gpt2-large"  # the model that published MAUVE 
 @dataclass(frozen=True)
 class TextTaskSettings(DataSettings):
     limit: int | None = within(None, 1, limits.EXAMPLES)
-    every: int = within(1, 1)
+    spread: bool = False
     length: int | None = within(None, limits.SMALLEST_WINDOW, limits.ROW_TOKENS)
     seed: int = within(0, 0, 2**32 - 1)
     judge: str = DEFAULT_JUDGE

@@ -91,7 +91,7 @@ class Cluster:
 
     @contextmanager
     def accumulating(self, runner: nn.Module, is_last: bool) -> Iterator[None]:
-        """Copies of a model exchange gradients once a step. Shards cannot wait, or they would not be shards."""
+        """Copies of a model exchange gradients once a step. Shards have no room to wait."""
         waits = self.size > 1 and not self.is_sharded and not is_last
         with self.accelerator.no_sync(runner) if waits else nullcontext():
             yield

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests(second_aborts: bool) -> Iterator[list[int]]:
-    """Yields a list that fills with the signals received. A launcher repeats them, so there none may abort."""
+    """Yields a list of the signals received. A launcher repeats them, so under one none may abort."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

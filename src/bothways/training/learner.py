@@ -56,7 +56,7 @@ class Learner:
         self._passes = settings.accumulation or self._passes_that_fit()
 
     def step(self, rows: Sequence[Row], rate: float) -> dict[str, float]:
-        """Learn from this process's rows of a batch. If the loss is not finite, the weights stay as they are."""
+        """Learn from this process's rows of a batch. A loss that is not finite changes nothing."""
         self.model.train()
         with self.network.obeying_layouts():
             losses = self._losses(rows, self._passes, learns=True)
@@ -119,10 +119,10 @@ class Learner:
         if device.type == "cuda":
             room = torch.cuda.get_device_properties(device).total_memory // GPU_ACTIVATION_SHARE
         rows_a_pass = max(1, room // (bytes_a_token * settings.length))
-        return int(math.ceil(math.ceil(settings.batch_size / self.cluster.size) / rows_a_pass))
+        return math.ceil(math.ceil(settings.batch_size / self.cluster.size) / int(rows_a_pass))
 
     def gathered(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The weights that training changes and the optimizer's state, whole, so any cluster can resume them."""
+        """The trained weights and the optimizer's state, whole, so that any cluster can resume them."""
         weights = self.model.state_dict(keep_vars=True)
         if self.settings.tuning == "lora":
             weights = self.parameters

@@ -100,7 +100,7 @@ class Loop:
 
     def _save(self, plots: bool) -> None:
         state, learner, started = self.state, self.learner, time.monotonic()
-        # A step with a finite loss can still have ruined the weights. Those must not displace a good checkpoint.
+        # A step with a finite loss can still ruin the weights, which must not displace a good checkpoint.
         self._require_finite(learner.measure(self.rows.training(0, [0])), state.step)
         state.peak_memory = max(state.peak_memory, learner.peak_memory)
         scaler = self.cluster.accelerator.scaler

@@ -16,7 +16,7 @@ from bothways.settings.training import ADJUSTABLE, BUDGETS, FRESH_RATES, PROMPTE
 if TYPE_CHECKING:
     from bothways.methods import Method
 
-FOR_PROMPTS = {"length": PROMPTED_LENGTH, "batch_size": 2}
+FOR_PROMPTS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 2}
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ def tokenise(
     if totals.tokens < FEWEST_TOKENS:
         reason = " ".join(corpus.tally.lines()) or "Add more text."
         raise BothwaysError(
-            f"{corpus.name} is too small: it gives {totals.tokens} tokens, and training needs {FEWEST_TOKENS}. {reason}"
+            f"{corpus.name} is too small: it gives {totals.tokens} tokens, "
+            f"and training needs {FEWEST_TOKENS}. {reason}"
         )
     if settings.validation:
         held_out = Corpus(

@@ -51,7 +51,8 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
 
 
 def summary(run: RunFolder, state: State) -> TrainResult:
-    record, last = run.record(), next(reversed(run.metrics()), {})
+    record, logged = run.record(), run.metrics()
+    last = logged[-1] if logged else {}
     return TrainResult(
         run=str(run.path),
         method=record.method["name"],
