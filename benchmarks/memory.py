@@ -18,10 +18,14 @@ def measure(name: str, arguments: list[str], content: str, file_name: str) -> No
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, file_name)
         source.write_text(content, encoding="utf-8")
-        command = [sys.executable, "-m", "bothways", *arguments, "-i", str(source), "--json"]
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
+        peak_of(name, [*arguments, "-i", str(source), "--json"])
+
+
+def peak_of(name: str, arguments: list[str]) -> None:
+    command = [sys.executable, "-m", "bothways", *arguments]
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{name} failed: {' '.join(command)}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -237,7 +237,15 @@ def test_gzip_in_and_out(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["fill", "no gap"], ["score", "-i", "missing.csv"], ["eval", "cloze"]]
+    "arguments",
+    [
+        ["--help"],
+        ["fill", "no gap"],
+        ["score", "-i", "missing.csv"],
+        ["eval", "cloze"],
+        ["train", "acgpt", "--out", "run", "--data", "missing.txt"],
+        ["compare", "nothing", "--out", "report"],
+    ],
 )
 def test_help_and_early_refusals_do_not_import_pytorch(arguments):
     program = (

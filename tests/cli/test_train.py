@@ -7,6 +7,7 @@ from families import tiny_model
 from spellers import byte_level
 
 import bothways
+from bothways.methods import METHODS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -128,8 +129,6 @@ def test_a_model_that_ignores_layouts_is_refused_by_name(train, tmp_path):
 
 
 def test_the_documented_method_trains_and_its_run_needs_no_plugin(cli, folder, story, tmp_path, monkeypatch):
-    from bothways.methods import METHODS
-
     page = (DOCS / "new-method.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("dropped.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

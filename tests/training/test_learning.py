@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from spellers import byte_level
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bothways
+from bothways.model.fresh import SIZES, fresh_model
 from bothways.runs.folder import State
 from bothways.settings.training import TrainSettings
 from bothways.training.budget import Budget
@@ -170,12 +172,17 @@ def test_a_run_and_its_base_may_move_together(story, folder, tmp_path):
         bothways.load(tmp_path / "new/run")
 
 
+def test_an_adapter_outlives_the_run_that_it_was_trained_on(trained, story, tmp_path):
+    shutil.copytree(trained("causal", model="tiny", steps=1), tmp_path / "first")
+    bothways.train("acgpt", tmp_path / "first", data=story, out=tmp_path / "second", steps=1, length=16)
+    before = bothways.load(tmp_path / "second").score(TEXT)
+    shutil.rmtree(tmp_path / "first")
+    after = bothways.load(tmp_path / "second")
+    assert (after.score(TEXT), after.window) == (before, 33)
+
+
 @pytest.mark.parametrize(("size", "millions"), [("tiny", 0.3), ("small", 5), ("150m", 150)])
 def test_fresh_models_have_the_sizes_they_claim(size, millions):
-    from unittest.mock import MagicMock
-
-    from bothways.model.fresh import SIZES, fresh_model
-
     tokenizer = MagicMock(bos_token_id=0, eos_token_id=0, __len__=lambda _: SIZES[size].vocabulary)
     with torch.device("meta"):
         assert fresh_model(SIZES[size], tokenizer, 64).num_parameters() / 1e6 == pytest.approx(

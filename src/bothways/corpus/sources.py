@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -113,10 +114,11 @@ class Corpus:
 
     def _opened_table(self, path: Path, stack: ExitStack) -> tuple[Shape, Iterator[Row]]:
         kind = KINDS.get(extension(path.name), "jsonl")
+        warn = cache(self.warn)  # each attempt would repeat it
         for shape in shapes_to_try(self.settings):
             source = Source(str(path), shape, format=kind, encoding=self.settings.encoding)
             try:
-                return shape, stack.enter_context(open_source(source, self.warn)).rows
+                return shape, stack.enter_context(open_source(source, warn)).rows
             except MissingColumnError as error:
                 names = error.names
         raise self._no_shape(str(path), names)

@@ -32,8 +32,8 @@ class Decoder:
         method = Causal() if record is None else restored(record.method)
         if window is None:
             window = min(network.context or limits.DEFAULT_WINDOW, limits.DEFAULT_WINDOW)
-            if record is not None and (record.base is None or not method.stays_causal):
-                window = record.length + 1  # it has never read anything longer in this way
+            if record is not None and record.window is not None:
+                window = min(record.window, network.context or record.window)
         limits.check_range(
             "window", window, limits.SMALLEST_WINDOW, network.context or limits.TEXT_CHARACTERS
         )

@@ -1,4 +1,4 @@
-"""The quality of conditional samples, by MAUVE (Pillutla et al. 2021): at 1 they pass for the data."""
+"""The quality of conditional samples, by MAUVE: at 1 they pass for the data."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""A variant of σ-GPT (Pannatier et al. 2024): read the given tokens, then predict the others in some order.
+"""A variant of σ-GPT: read the given tokens, then predict the others in some order.
 
 The order is the text's own ("temporal") or a new shuffle each time ("random"). It is a variant
 because a stock model has one position a slot; `layout.permuted` says what takes the second's place.

@@ -11,7 +11,7 @@ from typing import Any
 
 from bothways.errors import BothwaysError
 from bothways.runs import storage
-from bothways.runs.record import IN_A_RUN, Record
+from bothways.runs.record import IN_A_RUN, OWN_BASE, Record
 
 FORMAT = 1
 STATE = "state.json"
@@ -141,6 +141,16 @@ class RunFolder:
             storage.write_json(folder / STATE, {"format": FORMAT, **asdict(state), "files": files})
         for old in self.checkpoints()[KEPT_CHECKPOINTS:]:
             storage.discard(old.path)
+
+    def adopt_base(self, checkpoint: Checkpoint) -> None:
+        """Keep a copy of the run that this one is an adapter for: that run may train on, and drop it."""
+        source, copy = checkpoint.path.parent.parent, self.path / OWN_BASE
+        for part in (checkpoint.path, RunFolder(source).tokenizer_folder, source / OWN_BASE):
+            if part.is_dir():
+                shutil.copytree(
+                    part, copy / part.relative_to(source), ignore=shutil.ignore_patterns(OPTIMIZER)
+                )
+        shutil.copy(source / IN_A_RUN, copy)
 
     def metrics(self) -> list[dict[str, Any]]:
         """The logged steps. A line that a crash cut short is not one."""

@@ -10,6 +10,7 @@ from bothways.runs.storage import read_versioned, write_json
 
 FORMAT = 1
 IN_A_RUN = "run.json"
+OWN_BASE = "base"
 IN_AN_EXPORT = "bothways.json"
 
 
@@ -20,6 +21,7 @@ class Record:
     base: str | None  # a hub name or an absolute path; None for a model that began from random weights
     base_from_run: str | None  # that path from the run folder, in case the two move together
     base_revision: str | None
+    window: int | None  # the longest text that it can be trusted on, if its context says more
     mask_token: int | None
     embedding_rows: int
     corpus: dict[str, Any]  # counts, and a checksum of the tokens
@@ -45,6 +47,8 @@ class Record:
         return bool(self.settings["tuning"] == "lora")
 
     def find_base(self, run: Path) -> str:
+        if (run / OWN_BASE).is_dir():
+            return str(run / OWN_BASE)
         if self.base_from_run is None:
             return str(self.base)
         for place in (str(self.base), os.path.normpath(run.resolve() / self.base_from_run)):

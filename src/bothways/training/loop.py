@@ -16,6 +16,7 @@ from bothways.training.learner import Learner
 from bothways.training.logbook import Logbook
 from bothways.training.rows import Rows
 
+SMOOTHING = 0.1  # of the loss that the progress display shows
 SECONDS_BETWEEN_SAVES = 60
 SAVING_SHARE = 0.05  # a large model saves less often, to spend no more of its time on it than this
 
@@ -30,7 +31,7 @@ class Loop:
         self.logbook = Logbook(run)
         self._validation = rows.validation()
         self._unlogged: list[dict[str, float]] = []
-        self._latest = ""
+        self._loss: float | None = None
         self._next_save = state.seconds + SECONDS_BETWEEN_SAVES
 
     def train(self) -> None:
@@ -39,7 +40,8 @@ class Loop:
             with stop_requests(second_aborts=self.cluster.size == 1) as signals:
                 with self.messages.progress(self._status):
                     self._until_spent_or(signals)
-                if not self.budget.is_spent(self.state):
+                # One that came during the last step must still stop whatever would train next.
+                if not self.budget.is_spent(self.state) or (signals and self.cluster.size == 1):
                     self.messages.say(
                         f"Stopped and saved at step {self.state.step:,}; add --resume to go on."
                     )
@@ -74,11 +76,13 @@ class Loop:
         rate = self.budget.rate(state)
         figures = self.learner.step(rows, rate)
         self._require_finite(figures["loss"], state.step + 1)
-        [tokens] = cluster.total([sum(len(piece.tokens) for row in rows for piece in row.pieces)])
-        seconds = time.monotonic() - started
+        own_tokens = sum(len(piece.tokens) for row in rows for piece in row.pieces)
+        tokens, shared_seconds = cluster.total([own_tokens, (time.monotonic() - started) / cluster.size])
         state.step, state.tokens = state.step + 1, state.tokens + int(tokens)
-        [shared_seconds] = cluster.total([seconds / cluster.size])
         state.step_seconds += shared_seconds
+        self._loss = (
+            figures["loss"] if self._loss is None else self._loss + SMOOTHING * (figures["loss"] - self._loss)
+        )
         self._unlogged.append(figures | {"lr": rate, "tokens_per_second": tokens / shared_seconds})
 
     def _log(self, validates: bool) -> None:
@@ -95,7 +99,7 @@ class Loop:
             entry["validation_loss"] = self._require_finite(
                 self.learner.measure(self._validation), state.step
             )
-        self._unlogged, self._latest = [], f", loss {entry['loss']:.3f}"
+        self._unlogged = []
         self.cluster.on_first(lambda: self.logbook.write(entry))
 
     def _save(self, plots: bool) -> None:
@@ -136,10 +140,12 @@ class Loop:
         return f"The checkpoint of step {kept[0].step:,} is safe" if kept else "There is no checkpoint yet"
 
     def _status(self) -> Status:
-        if self.budget.steps is not None:
-            return f"steps{self._latest}", self.state.step, self.budget.steps
+        state, steps = self.state, self.budget.steps
+        loss = "no loss yet" if self._loss is None else f"loss {self._loss:.3f}"
+        if steps is not None:
+            return f"steps ({loss})", state.step, steps
         seconds = round(60 * (self.settings.minutes or 0))
-        return f"seconds, step {self.state.step:,}{self._latest}", int(self.state.seconds), seconds
+        return f"seconds (step {state.step:,}, {loss})", int(state.seconds), seconds
 
 
 def _is_due(step: int, every: int | None) -> bool:

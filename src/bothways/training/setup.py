@@ -23,8 +23,8 @@ from bothways.model.opening import Opened, open_checkpoint, open_model
 from bothways.model.vocabulary import Vocabulary
 from bothways.report.messages import Messages
 from bothways.runs import storage
-from bothways.runs.folder import Checkpoint
-from bothways.runs.record import Record
+from bothways.runs.folder import Checkpoint, RunFolder
+from bothways.runs.record import OWN_BASE, Record
 from bothways.settings.training import TrainSettings
 from bothways.training.cluster import Cluster
 from bothways.training.request import Request
@@ -43,7 +43,7 @@ class Ready:
 
 
 def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
-    """Nothing is left in the folder unless all of this works, so a refused run can be tried again."""
+    """A model or a corpus that is refused leaves nothing in the folder, so the run can be tried again."""
     settings, run = request.settings, request.run
     torch.manual_seed(settings.seed)
     opened = _starting_point(settings, cluster, messages)
@@ -69,6 +69,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
                 base=None if settings.is_fresh else opened.source,
                 base_from_run=os.path.relpath(opened.source, run.path.resolve()) if is_folder else None,
                 base_revision=getattr(model.config, "_commit_hash", None),
+                window=_window(request, settings, opened.record),
                 mask_token=mask,
                 embedding_rows=model.get_input_embeddings().num_embeddings,
                 corpus=corpus,
@@ -78,6 +79,9 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
         with storage.whole_folder(run.tokenizer_folder) as folder, quiet():
             tokenizer.save_pretrained(folder)
             model.config.save_pretrained(folder)
+        shutil.rmtree(run.path / OWN_BASE, ignore_errors=True)
+        if settings.tuning == "lora" and RunFolder.holding(Path(opened.source)) is not None:
+            run.adopt_base(Checkpoint(Path(opened.source)))
 
     cluster.on_first(write)
     if settings.tuning == "lora":
@@ -124,6 +128,13 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
     return Opened(
         fresh_model(size, tokenizer, settings.length).to(cluster.device), tokenizer, None, settings.model
     )
+
+
+def _window(request: Request, settings: TrainSettings, base: Record | None) -> int | None:
+    """A pretrained model that stays causal keeps its context. Any other knows only rows this long."""
+    if settings.is_fresh or not request.method.stays_causal:
+        return settings.length + 1
+    return None if base is None or base.window is None else max(base.window, settings.length + 1)
 
 
 def _sample(settings: TrainSettings) -> Iterator[str]:

@@ -1,0 +1,20 @@
+"""Runs as earlier versions stored them. Add a folder for each new format, and never rewrite one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import bothways
+
+
+def test_format_1_opens_and_resumes(tmp_path):
+    """An AC-GPT adapter on a fully tuned run. The figures are what it gave when it was stored."""
+    shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
+    scored = bothways.load(tmp_path / "run", device="cpu").score("ab [[ba]] b", spans_only=True)
+    assert (scored.logprob, scored.spans[0].both) == pytest.approx((-8.17576, 5.13667), abs=1e-3)
+
+    resumed = bothways.train(
+        "acgpt", out=tmp_path / "run", data=tmp_path / "corpus.txt", resume=True, steps=3, device="cpu"
+    )
+    assert resumed.validation_loss == pytest.approx(1.83844, abs=1e-3)
