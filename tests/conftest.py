@@ -1,10 +1,12 @@
 import json
+import os
 import random
 from dataclasses import dataclass
 
 import pytest
 import torch
 from families import tiny_model
+from filelock import FileLock
 from spellers import KINDS, byte_level
 
 import bothways
@@ -124,6 +126,14 @@ def trained(tmp_path_factory, story, folder):
 
 
 @pytest.fixture(scope="session")
-def taught(trained):
-    """AC-GPT from scratch, trained until it uses the future."""
-    return trained("acgpt", model="tiny", steps=220, length=16, lr=5e-3, short_gaps=0.4, unconditional=0.1)
+def taught(tmp_path_factory, story):
+    """AC-GPT from scratch, trained until it uses the future. Parallel workers share one."""
+    place = tmp_path_factory.getbasetemp()
+    run = (place.parent if "PYTEST_XDIST_WORKER" in os.environ else place) / "taught"
+    # It sits on a plateau for about 200 steps before it finds out where to look.
+    settings = {"steps": 500, "batch_size": 16, "length": 16, "lr": 3e-3, "schedule": "constant"}
+    with FileLock(run.with_suffix(".lock")):
+        bothways.train(
+            "acgpt", "tiny", data=story, out=run, resume=True, short_gaps=0.4, unconditional=0.1, **settings
+        )
+    return run

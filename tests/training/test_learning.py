@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from families import tiny_model
+from families import FOLLOW_LAYOUTS, tiny_model
 from peft import PeftModel
 from reference import exported, logprob, weights
 from safetensors.torch import load_file
@@ -81,6 +81,33 @@ def test_mixed_precision_is_close_to_float32_and_keeps_float32_weights(trained):
     )
     assert 0 < abs(logged(mixed)[0]["loss"] - logged(plain)[0]["loss"]) < 0.05
     assert {value.dtype for value in weights(mixed).values()} == {torch.float32}
+
+
+def test_under_lora_only_the_frozen_base_is_in_half_precision(trained):
+    run = trained("mlm", precision="bfloat16", steps=1)
+    assert {value.dtype for value in weights(run).values()} == {torch.float32}
+    assert bothways.train("mlm", out=run, resume=True, steps=2).steps == 2
+
+
+@pytest.mark.parametrize("family", FOLLOW_LAYOUTS)
+def test_every_family_trains_and_comes_back_as_it_was(story, tmp_path, family, monkeypatch):
+    monkeypatch.setattr("bothways.training.logbook.Logbook.plot", lambda _: None)
+    tiny_model(family, len(byte_level())).save_pretrained(tmp_path / "base")
+    byte_level().save_pretrained(tmp_path / "base")
+    options = {
+        "data": story,
+        "length": 16,
+        "corpus_tokens": 400,
+        "steps": 1,
+        "batch_size": 2,
+        "progress": False,
+    }
+    first = bothways.train(
+        "sigma", tmp_path / "base", out=tmp_path / "run", lr=0.05, activation_checkpointing=True, **options
+    )
+    merged = bothways.train("sigma", first.run, out=tmp_path / "next", tuning="full", lr=1e-12, **options)
+    assert merged.validation_loss == pytest.approx(first.validation_loss, abs=1e-3)
+    assert merged.loss < first.loss
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

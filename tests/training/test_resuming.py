@@ -18,6 +18,7 @@ from bothways.runs import storage
 from bothways.runs.folder import RunFolder
 from bothways.training import learner
 from bothways.training.logbook import Logbook
+from bothways.training.snapshot import Snapshot
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +159,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(train, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         on_call(
             patch,
-            learner.Learner,
+            Snapshot,
             "write",
             2,
             lambda _, place, *__: (place / "adapter_config.json").symlink_to("/dev/full"),

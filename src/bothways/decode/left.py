@@ -7,6 +7,7 @@ Meister 2024; Oh and Schuler 2024).
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -78,6 +79,16 @@ def left_scores(decoder: Decoder, tree: TokenTree, text: str, spelled: Encoding)
 
     steps, boundaries, entropies, ranks = zip(*(measured[i] for i in range(len(targets))), strict=True)
     return LeftScores([0.0, *accumulate(steps[:-1])], list(boundaries), list(entropies), [*map(int, ranks)])
+
+
+def first_token(text: str, spelled: Encoding, start: int) -> int:
+    """The first token of the word at `start`. Tokens of white space alone go with the word after them."""
+    if start == 0:
+        return 0
+    first = bisect_right(spelled.ends, start)
+    while first > 0 and not text[spelled.starts[first - 1] : spelled.ends[first - 1]].strip():
+        first -= 1
+    return first
 
 
 def _windows(count: int, window: int) -> list[tuple[int, int, int]]:

@@ -15,21 +15,18 @@ from bothways.decode.chooser import Chooser
 from bothways.decode.decoder import Decoder
 from bothways.decode.drafts import Search
 from bothways.decode.effort import Effort
+from bothways.decode.given_length import given_length
 from bothways.decode.jobs import Job, together
-from bothways.decode.left import BITS, left_scores
-from bothways.decode.queries import token_logprobs
+from bothways.decode.left import BITS, first_token, left_scores
 from bothways.decode.search import search_gaps
 from bothways.decode.tree import TokenTree
-from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, around, beginning
-from bothways.decode.words import Passage, is_unspaced, word_offsets
+from bothways.decode.windows import LOCAL_CONTEXT, LeftContext, beginning
+from bothways.decode.words import WORDS_AT_ONCE, Offsets, Passage, is_unspaced, word_offsets
 from bothways.errors import BothwaysError
 from bothways.model.vocabulary import Encoding
 from bothways.results import ScoreResult, Span, Word
 from bothways.settings import ScoreSettings
 
-Offsets = tuple[int, int]
-
-WORDS_AT_ONCE = 6
 REACH_DIVISOR = 4  # every word pays for the text after it, so words look less far than gaps do
 
 
@@ -47,14 +44,14 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
     decoder.expected_tokens += len(places) * effort.usual_tokens // 2
     left = yield from left_scores(decoder, tree, whole, spelled)
     if decoder.sees_ahead and places:
-        for_words, for_spans = yield from _given_length(decoder, whole, spelled, rows, spans)
+        for_words, for_spans = yield from given_length(decoder, whole, spelled, rows, spans)
     else:
         for_words = for_spans = yield from _two_sided(decoder, tree, whole, places, effort)
 
     def measures(start: int, end: int, both: dict[Offsets, float]) -> tuple[float, float | None, float, int]:
         own = bisect_right(spelled.ends, start)
         surprisal = left.surprisal(
-            _first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending
+            first_token(whole, spelled, start), bisect_left(spelled.starts, end), settings.word_ending
         )
         return surprisal, both.get((start, end)), left.entropy[own], left.rank[own]
 
@@ -62,7 +59,7 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
     return ScoreResult(
         input=passage.input,
         text=passage.text,
-        logprob=left.before[-1] - left.before[_first_token(whole, spelled, shift)],
+        logprob=left.before[-1] - left.before[first_token(whole, spelled, shift)],
         words=[
             Word(whole[start:end], start - shift, end - shift, *measures(start, end, for_words))
             for start, end in rows
@@ -87,16 +84,6 @@ def _trimmed(text: str, start: int, end: int) -> Offsets:
     return end - len(inside.lstrip()), start + len(inside.rstrip())
 
 
-def _first_token(text: str, spelled: Encoding, start: int) -> int:
-    """The first token of the word at `start`. Tokens of white space alone go with the word after them."""
-    if start == 0:
-        return 0
-    first = bisect_right(spelled.ends, start)
-    while first > 0 and not text[spelled.starts[first - 1] : spelled.ends[first - 1]].strip():
-        first -= 1
-    return first
-
-
 def _merge_shared_tokens(words: list[Offsets], spelled: Encoding) -> list[Offsets]:
     """A token's probability cannot be divided, so words that share one become one row."""
     merged = words[:1]
@@ -107,47 +94,6 @@ def _merge_shared_tokens(words: list[Offsets], spelled: Encoding) -> list[Offset
         else:
             merged.append((start, end))
     return merged
-
-
-def _given_length(
-    decoder: Decoder, text: str, spelled: Encoding, words: list[Offsets], spans: list[Offsets]
-) -> Job[tuple[dict[Offsets, float], dict[Offsets, float]]]:
-    """Each word is hidden alone. The spans are hidden together, so theirs add up to a joint surprisal."""
-
-    def surprisals(hidden: list[Offsets]) -> Job[dict[Offsets, float]]:
-        owner: dict[int, Offsets] = {}
-        for start, end in hidden:
-            for index in range(_first_token(text, spelled, start), bisect_left(spelled.starts, end)):
-                owner.setdefault(index, (start, end))  # a token that two spans share counts once
-        bits = dict.fromkeys(hidden, 0.0)
-        for run in _runs_that_fit(sorted(owner), decoder.window * 3 // 4):
-            view = around(decoder, run[0], run[-1] + 1, len(spelled.tokens))
-            assert view is not None
-            # Spans of earlier runs are given, as they would be in one long pass.
-            given = [index - view.start for index in view if index < run[0] or index not in owner]
-            tokens, asked = spelled.tokens[view.start : view.stop], [index - view.start for index in run]
-            for index, logprob in zip(
-                run, (yield from token_logprobs(decoder, tokens, given, asked)), strict=True
-            ):
-                bits[owner[index]] -= logprob * BITS
-        return bits
-
-    for_words: dict[Offsets, float] = {}
-    for first in range(0, len(words), WORDS_AT_ONCE):
-        for one in (
-            yield from together([surprisals([word]) for word in words[first : first + WORDS_AT_ONCE]])
-        ):
-            for_words |= one
-    return for_words, (yield from surprisals(spans))
-
-
-def _runs_that_fit(indices: list[int], reach: int) -> list[list[int]]:
-    runs: list[list[int]] = []
-    for index in indices:
-        if not runs or index - runs[-1][0] >= reach:
-            runs.append([])
-        runs[-1].append(index)
-    return runs
 
 
 def _two_sided(

@@ -10,6 +10,10 @@ from bothways.decode.markup import UNDERSCORES, parse_spans
 from bothways.errors import BothwaysError
 from bothways.settings import Punctuation, ScoreSettings
 
+Offsets = tuple[int, int]
+
+WORDS_AT_ONCE = 6  # whose two-sided scores share passes
+
 # These scripts put no spaces between words, so each of their characters gets a row.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
 _SPACED_WORD = WORD.replace(r"\p{L}", rf"[\p{{L}}--{UNSPACED}]")

@@ -34,7 +34,7 @@ def open_model(name: str, device: torch.device, dtype: torch.dtype) -> Opened:
         return Opened(*load_pretrained(name, device, dtype), record, source)
     record, checkpoint = run.record(), run.checkpoint_to_use(path)
     model = open_checkpoint(run, checkpoint, device, dtype)
-    merged = model.merge_and_unload() if record.is_adapter else model
+    merged = model.merge_and_unload().requires_grad_() if record.is_adapter else model
     return Opened(merged.eval(), load_tokenizer(run.tokenizer_folder), record, str(checkpoint.path.resolve()))
 
 

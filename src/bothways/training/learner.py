@@ -1,23 +1,18 @@
-"""A model with its optimizer: measuring a loss, taking a step, and saving both."""
+"""A model with its optimizer: measuring a loss, and taking a step."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bothways import layout
-from bothways.errors import BothwaysError
 from bothways.layout import Layout
 from bothways.methods import Batch, Method
 from bothways.model.attention import Plan, Segment
-from bothways.model.loading import quiet
 from bothways.model.network import Network
-from bothways.runs.folder import OPTIMIZER
 from bothways.settings.training import TrainSettings
 from bothways.training.cluster import Cluster
 from bothways.training.rows import Row, laid_out
@@ -51,8 +46,8 @@ class Learner:
             }
             for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
-        self._adam = torch.optim.AdamW(groups, betas=BETAS, fused=not cluster.is_sharded)
-        self._optimizer = cluster.accelerator.prepare_optimizer(self._adam, device_placement=False)
+        self.adam = torch.optim.AdamW(groups, betas=BETAS, fused=not cluster.is_sharded)
+        self._optimizer = cluster.accelerator.prepare_optimizer(self.adam, device_placement=False)
         self._passes = settings.accumulation or self._passes_that_fit()
 
     def step(self, rows: Sequence[Row], rate: float) -> dict[str, float]:
@@ -67,10 +62,10 @@ class Learner:
         if not math.isfinite(norm) and accelerator.scaler is None:
             losses["loss"] = math.nan
         if math.isfinite(losses["loss"]):
-            for group in self._adam.param_groups:
+            for group in self.adam.param_groups:
                 group["lr"] = rate
             self._optimizer.step()
-        self._adam.zero_grad()
+        self.adam.zero_grad()
         return losses | ({"gradient_norm": norm} if math.isfinite(norm) else {})
 
     def measure(self, rows: Sequence[Row]) -> float:
@@ -120,45 +115,3 @@ class Learner:
             room = torch.cuda.get_device_properties(device).total_memory // GPU_ACTIVATION_SHARE
         rows_a_pass = max(1, room // (bytes_a_token * settings.length))
         return math.ceil(math.ceil(settings.batch_size / self.cluster.size) / int(rows_a_pass))
-
-    def gathered(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The trained weights and the optimizer's state, whole, so that any cluster can resume them."""
-        weights = self.model.state_dict(keep_vars=True)
-        if self.settings.tuning == "lora":
-            weights = self.parameters
-        whole = {id(weight): self._kept(weight) for weight in weights.values()}  # tied weights stay tied
-        moments = {
-            f"{name}/{key}": self._kept(value)
-            for name, parameter in self.parameters.items()
-            for key, value in self._adam.state.get(parameter, {}).items()
-        }
-        return {name: whole[id(weight)] for name, weight in weights.items()}, moments
-
-    def _kept(self, tensor: Tensor) -> Tensor:
-        whole = self.cluster.whole(tensor)
-        return whole.cpu() if self.cluster.rank == 0 else whole.new_empty(0)
-
-    def write(self, folder: Path, weights: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
-        if self.settings.tuning == "lora":
-            from peft import get_peft_model_state_dict
-
-            adapter = get_peft_model_state_dict(self.model, weights, save_embedding_layers=False)
-            save_file(adapter, folder / "adapter_model.safetensors", {"format": "pt"})
-            self.model.active_peft_config.save_pretrained(folder)
-        else:
-            with quiet():
-                self.model.save_pretrained(folder, state_dict=weights)
-        save_file(moments, folder / OPTIMIZER)
-
-    def restore_optimizer(self, folder: Path) -> None:
-        for entry, value in load_file(folder / OPTIMIZER).items():
-            name, key = entry.rsplit("/", 1)
-            if (parameter := self.parameters.get(name)) is None:
-                raise BothwaysError(
-                    f"{folder} has a weight, {name}, that the model lacks; use the versions in run.json."
-                )
-            if value.ndim:
-                value = self.cluster.placed_like(value.clone(), parameter)
-            elif not self.cluster.is_sharded:  # the fused kernel wants the count of steps on its device
-                value = value.clone().to(parameter.device)
-            self._adam.state[parameter][key] = value

@@ -15,6 +15,7 @@ from bothways.training.interruption import stop_requests
 from bothways.training.learner import Learner
 from bothways.training.logbook import Logbook
 from bothways.training.rows import Rows
+from bothways.training.snapshot import Snapshot
 
 SMOOTHING = 0.1  # of the loss that the progress display shows
 SECONDS_BETWEEN_SAVES = 60
@@ -40,7 +41,7 @@ class Loop:
             with stop_requests(second_aborts=self.cluster.size == 1) as signals:
                 with self.messages.progress(self._status):
                     self._until_spent_or(signals)
-                # One that came during the last step must still stop whatever would train next.
+                # A signal that came during the last step must still stop what would train next.
                 if not self.budget.is_spent(self.state) or (signals and self.cluster.size == 1):
                     self.messages.say(
                         f"Stopped and saved at step {self.state.step:,}; add --resume to go on."
@@ -70,9 +71,8 @@ class Loop:
     def _step(self) -> None:
         state, cluster, started = self.state, self.cluster, time.monotonic()
         rows = self.rows.training(state.step, range(cluster.rank, self.settings.batch_size, cluster.size))
-        torch.manual_seed(
-            zlib.crc32(f"{self.settings.seed}:{state.step}:{cluster.rank}".encode())
-        )  # for dropout
+        for_dropout = f"{self.settings.seed}:{state.step}:{cluster.rank}"
+        torch.manual_seed(zlib.crc32(for_dropout.encode()))
         rate = self.budget.rate(state)
         figures = self.learner.step(rows, rate)
         self._require_finite(figures["loss"], state.step + 1)
@@ -80,9 +80,8 @@ class Loop:
         tokens, shared_seconds = cluster.total([own_tokens, (time.monotonic() - started) / cluster.size])
         state.step, state.tokens = state.step + 1, state.tokens + int(tokens)
         state.step_seconds += shared_seconds
-        self._loss = (
-            figures["loss"] if self._loss is None else self._loss + SMOOTHING * (figures["loss"] - self._loss)
-        )
+        shown = figures["loss"] if self._loss is None else self._loss
+        self._loss = shown + SMOOTHING * (figures["loss"] - shown)
         self._unlogged.append(figures | {"lr": rate, "tokens_per_second": tokens / shared_seconds})
 
     def _log(self, validates: bool) -> None:
@@ -109,11 +108,11 @@ class Loop:
         state.peak_memory = max(state.peak_memory, learner.peak_memory)
         scaler = self.cluster.accelerator.scaler
         state.scaler = None if scaler is None else scaler.state_dict()
-        weights, moments = learner.gathered()
+        snapshot = Snapshot.of(learner)
 
         def write() -> float:
             with self.run.new_checkpoint(state) as folder:
-                learner.write(folder, weights, moments)
+                snapshot.write(folder)
             if plots:
                 self.logbook.plot()
             return time.monotonic() - started
@@ -149,4 +148,4 @@ class Loop:
 
 
 def _is_due(step: int, every: int | None) -> bool:
-    return bool(every) and step % (every or 1) == 0
+    return every is not None and every > 0 and step % every == 0

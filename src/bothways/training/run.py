@@ -16,6 +16,7 @@ from bothways.training.loop import Loop
 from bothways.training.request import Request, check_folder
 from bothways.training.rows import Rows
 from bothways.training.setup import Ready, begin, go_on
+from bothways.training.snapshot import restore_optimizer
 
 
 def carry_out(request: Request, progress: bool) -> TrainResult:
@@ -38,7 +39,7 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
         learner, state = _learner(ready, request, cluster), State()
         if checkpoint is not None:
             state = cluster.on_first(checkpoint.verified_state)
-            learner.restore_optimizer(checkpoint.path)
+            restore_optimizer(learner, checkpoint.path)
             if state.scaler is not None:
                 cluster.accelerator.scaler.load_state_dict(state.scaler)
             messages.say(f"Going on from step {state.step:,}.")
