@@ -16,7 +16,7 @@ Schedule = Literal["linear", "cosine", "constant"]
 Part = Literal["all", "train", "test"]
 
 # Sizes of model that start from random weights, and the learning rate of each.
-FRESH_RATES = {"tiny": 8e-3, "small": 2e-3, "150m": 6e-4}
+FRESH_RATES = {"tiny": 4e-3, "small": 2e-3, "150m": 6e-4}
 PRETRAINED_RATES = {"lora": 2e-3, "full": 3e-5}
 
 BUDGETS = ("steps", "minutes", "tokens", "epochs")
