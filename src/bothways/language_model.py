@@ -3,18 +3,22 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, cast, overload
 
 from bothways.decode.batch import fill_all, score_all
 from bothways.decode.decoder import Decoder
 from bothways.decode.markup import read_template
 from bothways.decode.words import read_passage
 from bothways.errors import BothwaysError, attempt, unless_failed
+from bothways.generation.generate import generate_all
+from bothways.generation.writing import Watcher
+from bothways.limits import checked_text
 from bothways.model.device import choose_device, choose_dtype
 from bothways.model.opening import open_model
 from bothways.model.packing import pack_linear_layers
-from bothways.results import FillResult, ScoreResult
+from bothways.results import FillResult, GenerateResult, ScoreResult
 from bothways.settings import DEFAULT_MODEL, FillOptions, FillSettings, ScoreOptions, ScoreSettings
+from bothways.settings.generation import GenerateOptions, GenerateSettings
 
 T = TypeVar("T")
 
@@ -78,6 +82,33 @@ class LanguageModel:
         """
         targets = None if target is None else [target]
         return next(self.score_many([text], contexts=[context], targets=targets, **options))
+
+    def generate(
+        self, text: str = "", *, watch: Watcher | None = None, **options: Unpack[GenerateOptions]
+    ) -> GenerateResult:
+        """Continue a text, greedily by default.
+
+        After each pass, `watch` gets the finished text and a list of what each later token spells, with None
+        for a mask. Options:
+
+            max_tokens: the most to write (64).
+            temperature, top_p, seed: for sampling.
+            stop: one or more strings to end before.
+            chat, system: the text is a user's message, and the continuation is the answer.
+            threshold, per_pass: a diffusion run commits every token this sure (0.9), or this many.
+            block: under full attention, how many masks are open at once (32).
+            cache: "exact", "none", or under full attention the approximations "prefix" and "dual".
+        """
+        settings = GenerateSettings(**cast(dict[str, Any], options))
+        return unless_failed(next(generate_all(self._decoder, [checked_text(text)], settings, watch)))
+
+    def generate_many(
+        self, texts: Iterable[str], **options: Unpack[GenerateOptions]
+    ) -> Iterator[GenerateResult]:
+        """`generate` for each text, in order, in shared passes. Each stops on its own."""
+        settings = GenerateSettings(**cast(dict[str, Any], options))
+        prompts = (attempt(checked_text, text) for text in _several(texts))
+        return map(unless_failed, generate_all(self._decoder, prompts, settings))
 
     @overload
     def fill_many(

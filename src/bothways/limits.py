@@ -14,6 +14,7 @@ SMALLEST_WINDOW = 16
 DEFAULT_WINDOW = 8_192
 EXAMPLES = 100_000
 DRAWN_SLOTS = 80
+GENERATED_TOKENS = 100_000
 ROW_TOKENS = 8_192
 BATCH_ROWS = 65_536
 SEPARATOR_CHARACTERS = 200
@@ -23,6 +24,11 @@ COMPARED_RUNS = 2_000
 def check_range(name: str, value: int, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
         raise BothwaysError(f"{name} is {value!r}; give a whole number from {low:,} to {high:,}.")
+
+
+def checked_text(text: str) -> str:
+    check_text(text)
+    return text
 
 
 def check_text(text: str) -> None:

@@ -1,7 +1,7 @@
 """What the commands return. The fields are the keys of the command line's JSON."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from rich.console import RenderableType
@@ -93,6 +93,20 @@ class ScoreResult(Result):
 
 
 @dataclass(frozen=True)
+class GenerateResult(Result):
+    input: str
+    text: str  # the continuation
+    tokens: int  # how many were written
+    passes: int
+    finish: Literal["end", "stop", "length"]
+    approximate: bool  # if so, a cache stood in for part of each pass, and may have changed the text
+    windowed: bool  # if so, the start of the text had gone out of view by the end
+
+    def __rich__(self) -> RenderableType:
+        return terminal.continuation(self)
+
+
+@dataclass(frozen=True)
 class EvalResult(Result):
     task: str
     model: str
@@ -100,6 +114,10 @@ class EvalResult(Result):
     examples: int
     skipped: list[str]  # for each row that could not be used, which one and why
     settings: dict[str, Any]  # what it takes to get these numbers again
+    bound: bool = False  # if so, the true perplexity is no higher, apart from the error below
+    standard_errors: dict[str, float] = field(
+        default_factory=dict
+    )  # of the metrics that are random estimates
 
     def __rich__(self) -> RenderableType:
         return terminal.eval_table(self)

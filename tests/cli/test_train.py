@@ -91,7 +91,7 @@ def test_trackers_get_the_metrics(train, tmp_path, monkeypatch):
         (["causal", "--steps", 0], ["at least 1"]),
         (["causal", "--lr", "nan"], ["lr"]),
         (["causal", "--steps", 1, "--minutes", 1], ["one budget"]),
-        (["causal", "--length", 300], ["context is 256"]),
+        (["causal", "--length", 300], ["context is 256", "up to 255"]),
         (["causal", "--accumulation", 9], ["--batch-size"]),
         (["causal", "-m", "tiny", "--tuning", "lora"], ["random weights"]),
         (["causal", "--precision", "float16", "--device", "cpu"], ["bfloat16"]),

@@ -8,11 +8,22 @@ import torch
 from families import FOLLOW_LAYOUTS, tiny_model
 from reference import conditional_logprobs
 
-from bothways.methods import ACGPT, MLM, Causal, Example, Sigma
+from bothways.methods import ACGPT, MLM, Block, Causal, Denoising, Diffusion, Example, Sigma
 from bothways.model.attention import Plan, Segment
 from bothways.model.network import Network
 
-METHODS = [Causal(), ACGPT(), ACGPT(layout="paper"), Sigma(), Sigma(order="random"), MLM()]
+METHODS = [
+    Causal(),
+    ACGPT(),
+    ACGPT(layout="paper"),
+    Sigma(),
+    Sigma(order="random"),
+    MLM(),
+    Diffusion(shift=False),
+    Diffusion(shift=True),
+    Block(block_size=4, shift=False),
+    Block(block_size=4, shift=True),
+]
 each_method = pytest.mark.parametrize("method", METHODS, ids=repr)
 
 
@@ -62,7 +73,10 @@ def test_changing_an_evaluation_token_changes_no_earlier_prediction(network, met
 @each_method
 def test_a_given_token_reaches_the_predictions_before_it(network, method):
     first, second = (distributions(network, method, [1, 0, 1, last], [3], [0, 1, 2]) for last in (0, 1))
-    assert (first - second).abs().amax(1).min() > 1e-4
+    is_before_the_block = (
+        isinstance(method, Block) and method.shift
+    )  # where the first token is predicted from
+    assert (first - second).abs().amax(1)[int(is_before_the_block) :].min() > 1e-4
 
 
 @each_method
@@ -86,9 +100,11 @@ def test_acgpt_equals_a_dense_mask_in_plain_transformers(network, layout):
 @pytest.mark.parametrize("length", [1, 2, 9, 40])
 def test_training_predicts_some_of_the_response_and_none_of_the_prompt(method, length):
     example = Example([7] * 5 + [8] * length, prompt=5, bos=0, mask=1)
-    for seed in range(30):
-        [built] = method.layouts(example, Random(seed))
-        assert set(built.targets.tolist()) == {8}
+    targets = [
+        built.targets.tolist() for seed in range(30) for built in method.layouts(example, Random(seed))
+    ]
+    assert {token for some in targets for token in some} == {8}
+    assert all(targets) or isinstance(method, Denoising)
 
 
 @pytest.mark.parametrize("family", FOLLOW_LAYOUTS)

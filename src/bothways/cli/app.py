@@ -15,6 +15,7 @@ from bothways import __version__
 from bothways.cli.compare import compare
 from bothways.cli.evaluate import evaluate
 from bothways.cli.fill import GAP_FORMS, fill
+from bothways.cli.generate import generate
 from bothways.cli.inspect import inspect
 from bothways.cli.score import score
 from bothways.cli.train import export, train
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.command(epilog=GAP_FORMS)(fill)
 app.command()(score)
+app.command()(generate)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(compare)

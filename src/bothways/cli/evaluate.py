@@ -7,14 +7,13 @@ from typer import Argument, Exit, Option
 from bothways.cli import options
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL
 from bothways.settings.evaluation import DEFAULT_JUDGE, TEXT_TASKS, TextTaskSettings
+from bothways.settings.generation import DECODING
 
 
 def evaluate(
     task: Annotated[
         str,
-        Argument(
-            help="On gaps: cloze, winogrande or code-infill. On text: perplexity, conditionals or mauve."
-        ),
+        Argument(help="cloze, winogrande, code-infill, perplexity, conditionals, mauve or sudoku."),
     ],
     data: options.Data = None,
     limit: Annotated[
@@ -28,6 +27,7 @@ def evaluate(
         bool | None, Option("--spread", help="Take those windows from all over the text instead.")
     ] = None,
     seed: Annotated[int | None, Option(help="For the queries and samples. Default: 0.")] = None,
+    draws: Annotated[int | None, Option(help="Maskings of a window, for a bound. Default: 8.")] = None,
     judge: Annotated[
         str | None, Option(help=f"The model that MAUVE reads with. Default: {DEFAULT_JUDGE}.")
     ] = None,
@@ -37,6 +37,10 @@ def evaluate(
     response_column: options.ResponseColumn = None,
     encoding: options.Encoding = None,
     part: options.Part = None,
+    threshold: options.Threshold = None,
+    per_pass: options.PerPass = None,
+    block: options.Block = None,
+    cache: options.Cache = None,
     as_json: options.Json = False,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = None,
@@ -44,17 +48,21 @@ def evaluate(
     window: options.Window = None,
 ) -> None:
     """Measure a model on a task, beside the left context alone."""
-    flags = {name: value for name, value in locals().items() if name in TextTaskSettings.setting_names()}
+    flags = {
+        name: value
+        for name, value in locals().items()
+        if name in (*TextTaskSettings.setting_names(), *DECODING)
+    }
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import print_result
     from bothways.evaluation.api import prepared
     from bothways.report.messages import Messages
 
     flags["separator"] = options.unescaped(separator)
-    for_text = {
+    given = {
         name: value for name, value in flags.items() if value is not None and name not in ("data", "limit")
     }
-    evaluation, messages = prepared(task, data or None, limit, effort, for_text), Messages()
+    evaluation, messages = prepared(task, data or None, limit, effort, given), Messages()
     result = evaluation.of(ModelChoice(model, device, dtype, window).load(messages), messages)
     for problem in result.skipped:
         messages.say(problem)

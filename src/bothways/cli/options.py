@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from bothways import limits
+from bothways.settings.generation import DEFAULT_BLOCK, DEFAULT_THRESHOLD, CacheKind
 
 Model = Annotated[str, Option("--model", "-m", help="A hub name, a folder or a run.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best here.")]
@@ -33,7 +34,7 @@ Encoding = Annotated[str | None, Option(help="The input's encoding. Default: det
 
 Data = Annotated[
     list[str] | None,
-    Option(help="A file, a folder, or a hub data set as OWNER/NAME[:CONFIG][@SPLIT]. May repeat."),
+    Option(help="A file, a folder, task:NAME, or a hub data set as OWNER/NAME[:CONFIG][@SPLIT]. May repeat."),
 ]
 Separator = Annotated[str | None, Option(help=r"What ends a document, such as '<|endoftext|>' or '\n\n'.")]
 TextColumn = Annotated[str | None, Option(help="The column with the text or conversation. Default: by name.")]
@@ -46,6 +47,18 @@ Steps = Annotated[int | None, Option(help="Stop after this many steps.")]
 Minutes = Annotated[float | None, Option(help="Stop after this many minutes.")]
 Tokens = Annotated[int | None, Option(help="Stop after this many tokens of text.")]
 Set = Annotated[list[str] | None, Option("--set", help="NAME=VALUE, for any setting. May repeat.")]
+
+Threshold = Annotated[
+    float | None,
+    Option(help=f"A diffusion run commits every token that is this sure. Default: {DEFAULT_THRESHOLD}."),
+]
+PerPass = Annotated[int | None, Option(help="Commit this many tokens a pass instead.")]
+Block = Annotated[
+    int | None, Option(help=f"Under full attention, the masks open at once. Default: {DEFAULT_BLOCK}.")
+]
+Cache = Annotated[
+    CacheKind | None, Option(help="Default: exact. prefix and dual approximate full attention.")
+]
 
 
 def unescaped(separator: str | None) -> str | None:

@@ -17,13 +17,13 @@ from bothways.data.reading import OpenSource, Source, count_rows, extension, ope
 from bothways.data.rows import Row, find_column
 from bothways.errors import BothwaysError, attempt
 from bothways.report.messages import Messages, Status
-from bothways.results import FillResult, ScoreResult
+from bothways.results import FillResult, GenerateResult, ScoreResult
 
 if TYPE_CHECKING:
     from bothways.decode.decoder import Decoder
 
 Request = TypeVar("Request")
-Outcome = FillResult | ScoreResult | BothwaysError
+Outcome = FillResult | ScoreResult | GenerateResult | BothwaysError
 
 OUTPUT_FORMATS = {
     ".jsonl": "json",
@@ -43,6 +43,7 @@ class Work(Generic[Request]):
     read: Callable[[Row], Request]
     run: Callable[["Decoder", Iterable[Request | BothwaysError]], Iterator[Outcome]]
     csv_columns: list[str]
+    shows_progress: bool = False  # of its own, in place of the bar
 
 
 @dataclass
@@ -119,7 +120,7 @@ def run(work: Work[Request], given: str | Source, outputs: dict[Path | None, str
             return "rows", tally.results + tally.failures, tally.expected
 
         shares_screen = None in outputs and sys.stdout.isatty()
-        with messages.progress(status):
+        with nullcontext() if work.shows_progress else messages.progress(status):
             for batch in batches(chain(head, source.rows)):
                 outcomes = work.run(decoder, (attempt(work.read, row) for row in batch))
                 for row, outcome in zip(batch, outcomes, strict=True):

@@ -18,7 +18,7 @@ def _help(text: str, setting: str) -> str:
 
 
 def train(
-    method: Annotated[str, Argument(help="acgpt, causal, sigma or mlm.")],
+    method: Annotated[str, Argument(help="acgpt, diffusion, block, causal, sigma or mlm.")],
     out: Annotated[Path, Option(help="The run folder.")],
     model: Annotated[
         str | None,
@@ -42,6 +42,7 @@ def train(
     order: Annotated[
         Literal["temporal", "random"] | None, Option(help="For sigma. Default: temporal.")
     ] = None,
+    block_size: Annotated[int | None, Option(help="For block. Default: 8.")] = None,
     others: options.Set = None,
     tuning: Annotated[Tuning | None, Option(help="Default: lora for a pretrained model.")] = None,
     rank: Annotated[int | None, Option(help=_help("Of the LoRA adapters.", "rank"))] = None,
@@ -85,7 +86,7 @@ def train(
     flags = {
         name: value
         for name, value in locals().items()
-        if name in (*TrainSettings.setting_names(), "layout", "order")
+        if name in (*TrainSettings.setting_names(), "layout", "order", "block_size")
     }
     from bothways.cli.writers import print_result
     from bothways.training.request import overridden, read_request

@@ -14,13 +14,14 @@ from rich.text import Text
 from bothways.errors import BothwaysError
 from bothways.report import html
 from bothways.report.text import UNSAFE, visible
-from bothways.results import FillResult, Result, ScoreResult
+from bothways.results import FillResult, GenerateResult, Result, ScoreResult
 
 FILL_COLUMNS = ["item", "input", "rank", "text", "gaps", "logprob", "probability", "error"]
 SCORE_COLUMNS = [
     *("item", "input", "kind", "word_index", "word", "start", "end"),
     *("left", "both", "entropy", "rank", "both_kind", "error"),
 ]
+GENERATE_COLUMNS = ["item", "input", "text", "tokens", "passes", "finish", "approximate", "windowed", "error"]
 LONGEST_REPEATED_INPUT = 1_000  # a document would otherwise be written once for each of its words
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -31,7 +32,7 @@ class Entry:
     number: int
     input: str
     fields: dict[str, Any]  # the row's other fields
-    outcome: FillResult | ScoreResult | BothwaysError
+    outcome: FillResult | ScoreResult | GenerateResult | BothwaysError
 
 
 class Writer(ABC):
@@ -122,7 +123,7 @@ class TableWriter(Writer):
         if self._has_headings:
             fields = "".join(f"  {name}: {str(value)[:40]}" for name, value in entry.fields.items())
             self._console.print(Text(visible(f"row {entry.number}{fields}"), "bold"))
-        self._console.print(entry.outcome)
+        self._console.print(entry.outcome, soft_wrap=isinstance(entry.outcome, GenerateResult))
         if self._has_headings:
             self._console.line()
 
@@ -142,9 +143,13 @@ def _renamed(fields: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
     return renamed
 
 
-def _long_lines(outcome: FillResult | ScoreResult | BothwaysError) -> Iterator[dict[str, Any]]:
+def _long_lines(
+    outcome: FillResult | ScoreResult | GenerateResult | BothwaysError,
+) -> Iterator[dict[str, Any]]:
     if isinstance(outcome, BothwaysError):
         yield {"error": str(outcome)}
+    elif isinstance(outcome, GenerateResult):
+        yield outcome.to_dict()
     elif isinstance(outcome, FillResult):
         for rank, fill in enumerate(outcome.fills, 1):
             gaps = fill.gaps[0] if len(fill.gaps) == 1 else fill.gaps

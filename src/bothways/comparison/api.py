@@ -14,7 +14,7 @@ from bothways.settings.checked import refuse_unknown
 from bothways.settings.evaluation import TextTaskSettings
 
 Names = str | Path | Sequence[str | Path]
-OF_EVALUATION_ONLY = ("limit", "spread", "judge")
+OF_EVALUATION_ONLY = ("limit", "spread", "draws", "judge")
 
 
 def compare(

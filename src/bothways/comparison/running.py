@@ -117,7 +117,10 @@ def _run(entry: Entry, tasks: list[str], out: Path, progress: bool) -> Run:
         "metrics": {name: value for result in results for name, value in result.metrics.items()},
         **costs,
         "settings": entry.training,
-        "evaluation": {result.task: {"examples": result.examples, **result.settings} for result in results},
+        "evaluation": {
+            result.task: {"examples": result.examples, "bound": result.bound, **result.settings}
+            for result in results
+        },
         "curve": [
             [point["tokens"], point["loss"]] for point in logged[:: -(-len(logged) // CURVE_POINTS) or 1]
         ],
@@ -125,12 +128,16 @@ def _run(entry: Entry, tasks: list[str], out: Path, progress: bool) -> Run:
 
 
 def _stored(plan: Plan, runs: list[Run], out: Path, identity: str) -> CompareResult:
+    bounded = dict.fromkeys(
+        run["name"] for run in runs if any(task.get("bound") for task in run["evaluation"].values())
+    )
+    notes = [f"For {name}, perplexity and bits_per_byte are upper bounds." for name in bounded]
     result = CompareResult(
         plan.title,
         plan.description,
         plan.size,
         plan.baseline,
-        plan.notes,
+        plan.notes + notes,
         len(plan.entries),
         runs,
         summarise(runs, plan.baseline),

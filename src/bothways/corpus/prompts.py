@@ -23,6 +23,12 @@ def prompt_and_response(vocabulary: Vocabulary, passage: Passage) -> tuple[list[
     return _split(vocabulary, prompt, response, [vocabulary.eos])
 
 
+def chat_prompt(vocabulary: Vocabulary, message: str, system: str | None) -> list[int]:
+    """The tokens before the assistant's answer, just as training has them."""
+    earlier = [{"role": "system", "content": system}] if system is not None else []
+    return prompt_and_response(vocabulary, Passage("A", [*earlier, {"role": "user", "content": message}]))[0]
+
+
 def _split(vocabulary: Vocabulary, prompt: str, response: str, end: list[int]) -> tuple[list[int], list[int]]:
     """Tokenised as one text, as it will be read. A token that reaches into the response belongs to it."""
     spelled = vocabulary.encode(prompt + response)

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from bothways.corpus import columnar
+from bothways.corpus import columnar, generated
 from bothways.corpus.documents import passages_of
 from bothways.corpus.passage import Passage, Tally
 from bothways.corpus.shapes import SHAPES, Shape, passages_in, shapes_to_try
@@ -57,7 +57,9 @@ class Corpus:
     def _everything(self) -> Generator[Passage, None, None]:
         for name in self.settings.data:
             path = Path(name).expanduser()
-            if path.is_file():
+            if name.startswith(generated.PREFIX):
+                yield from generated.generated_passages(name, self.split)
+            elif path.is_file():
                 yield from self._file(path)
             elif columnar.is_saved_data_set(path):
                 yield from self._table(name, columnar.saved_rows(path, self.split))

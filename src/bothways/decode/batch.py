@@ -24,7 +24,7 @@ def fill_all(
         raise BothwaysError(
             "--fast needs a model that sees ahead; name a run of `bothways train acgpt`, or drop it."
         )
-    jobs = (_failing(t) if isinstance(t, BothwaysError) else fill(decoder, t, settings) for t in templates)
+    jobs = (failing(t) if isinstance(t, BothwaysError) else fill(decoder, t, settings) for t in templates)
     return run_jobs(decoder, jobs)
 
 
@@ -35,7 +35,7 @@ def score_all(
         tree, previous, sharers = decoder.new_tree(), "", 0
         for passage in passages:
             if isinstance(passage, BothwaysError):
-                yield _failing(passage)
+                yield failing(passage)
                 continue
             # The conditions of one stimulus usually begin alike, and on one tree that part runs once.
             opening = (passage.context + passage.text)[:SHARED_CHARACTERS]
@@ -47,6 +47,6 @@ def score_all(
     return run_jobs(decoder, jobs())
 
 
-def _failing(error: BothwaysError) -> Job[NoReturn]:
+def failing(error: BothwaysError) -> Job[NoReturn]:
     yield []
     raise error

@@ -5,7 +5,9 @@ raise each survivor to the weight that it had to beat (priority sampling). Every
 weight is then unchanged, which makes the same beam a sequential Monte Carlo sampler.
 """
 
+import hashlib
 import math
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -45,6 +47,13 @@ class Chooser:
     def draw(self, weights: Sequence[float], count: int) -> list[int]:
         shares = torch.tensor(weights, dtype=torch.float64).softmax(0)
         return torch.multinomial(shares, count, replacement=True, generator=self._generator).tolist()
+
+
+def seed_for(text: str, seed: int | None) -> int:
+    """A text gets the same samples alone as in a file, and its neighbours get other luck."""
+    if seed is None:
+        return secrets.randbits(63)
+    return int.from_bytes(hashlib.sha256(f"{seed}:{text}".encode()).digest()[:7])
 
 
 def floor_of(weights: Sequence[float], margin: float, least: int) -> float:

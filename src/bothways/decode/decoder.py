@@ -7,7 +7,7 @@ from typing import Any
 from bothways import limits
 from bothways.decode.tree import TokenTree
 from bothways.layout import NO_TARGET
-from bothways.methods import ACGPT, Causal, Example, Method, restored
+from bothways.methods import ACGPT, Block, Causal, Example, Method, restored
 from bothways.model.check import checked_network
 from bothways.model.network import Network
 from bothways.model.vocabulary import Vocabulary
@@ -42,6 +42,8 @@ class Decoder:
     @property
     def sees_ahead(self) -> bool:
         """Whether it was trained to predict a token from later ones."""
+        if isinstance(self.method, Block):  # it sees only to the end of a block
+            return False
         return isinstance(self.method, ACGPT) or not self.method.stays_causal
 
     @property
@@ -54,4 +56,6 @@ class Decoder:
 
     def example(self, tokens: Sequence[int], prompt: int = 0) -> Example:
         mask = None if self.record is None else self.record.mask_token
-        return Example(tokens, prompt, self.vocabulary.bos, NO_TARGET if mask is None else mask)
+        return Example(
+            tokens, prompt, self.vocabulary.bos, NO_TARGET if mask is None else mask, self.vocabulary.eos
+        )

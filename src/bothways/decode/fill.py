@@ -1,13 +1,11 @@
 """Filling a whole text: search each run of gaps, combine the runs, and score the results exactly."""
 
-import hashlib
 import heapq
 import math
-import secrets
 from bisect import bisect_left
 from dataclasses import replace
 
-from bothways.decode.chooser import Chooser, log_total
+from bothways.decode.chooser import Chooser, log_total, seed_for
 from bothways.decode.decoder import Decoder
 from bothways.decode.drafts import Search
 from bothways.decode.effort import Effort
@@ -23,7 +21,7 @@ from bothways.settings import FillSettings
 
 
 def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[FillResult]:
-    seed = _seed_for(template.source, settings.seed)
+    seed = seed_for(template.source, settings.seed)
     if settings.fast and (result := (yield from fast_fill(decoder, template, settings, seed))) is not None:
         return result
 
@@ -79,13 +77,6 @@ def _search_runs(
             )
         best = _combine(best, finalists, settings.n, chooser)
     return best
-
-
-def _seed_for(text: str, seed: int | None) -> int:
-    """A text gets the same samples alone as in a file, and its neighbours get other luck."""
-    if seed is None:
-        return secrets.randbits(63)
-    return int.from_bytes(hashlib.sha256(f"{seed}:{text}".encode()).digest()[:7])
 
 
 def _combine(earlier: list[Finalist], later: list[Finalist], n: int, chooser: Chooser) -> list[Finalist]:

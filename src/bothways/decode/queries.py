@@ -10,14 +10,16 @@ from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job
 from bothways.layout import Layout
 from bothways.model.attention import Segment
+from bothways.model.cache import Cache
 
 
 class Layouts:
     """Whole layouts that wait for a pass. `read` gets each with its log probabilities, in order."""
 
-    cached = 0
-
-    def __init__(self, layouts: Iterable[Layout], read: Callable[[Layout, Tensor], None]) -> None:
+    def __init__(
+        self, layouts: Iterable[Layout], read: Callable[[Layout, Tensor], None], cache: Cache | None = None
+    ) -> None:
+        self._cache, self.cached = cache, 0 if cache is None else len(cache)
         self._layouts, self._read = deque(layouts), read
         self._running: list[Layout] = []
         self.waiting = sum(map(len, self._layouts))
@@ -28,7 +30,7 @@ class Layouts:
         while self._layouts and limit > 0:
             self._running.append(self._layouts.popleft())
             limit -= len(self._running[-1])
-        return [Segment(layout) for layout in self._running]
+        return [Segment(layout, self._cache) for layout in self._running]
 
     def record(self, logprobs: Tensor) -> None:
         for layout, rows in zip(

@@ -1,7 +1,7 @@
 """`bothways.evaluate`. A task reads and checks its data first, and only then needs a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,9 @@ from bothways.results import EvalResult
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
 from bothways.settings.checked import refuse_unknown
 from bothways.settings.evaluation import TEXT_TASKS, TextTaskSettings
+from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.tasks import TASKS
+from bothways.tasks.sudoku import read_puzzles
 
 if TYPE_CHECKING:
     from bothways.decode.decoder import Decoder
@@ -38,10 +40,8 @@ class Evaluation:
             "dtype": str(network.model.dtype).removeprefix("torch."),
             "version": __version__,
         }
-        settings = measured.settings | circumstances
-        return EvalResult(
-            self.task, model.name, measured.metrics, measured.examples, measured.skipped, settings
-        )
+        labelled = asdict(measured) | {"settings": measured.settings | circumstances}
+        return EvalResult(self.task, model.name, **labelled)
 
 
 def evaluate(
@@ -61,6 +61,8 @@ def evaluate(
 
     "perplexity", "conditionals" and "mauve" read running text. Their options are the flags of
     `bothways eval`, such as length=128 or separator="<|endoftext|>".
+
+    "sudoku" has the model write each solution, and takes `generate`'s threshold, per_pass, block and cache.
     """
     evaluation = prepared(task, data, limit, effort, options)
     from bothways.language_model import LanguageModel, load
@@ -73,26 +75,45 @@ def evaluate(
 def prepared(task: str, data: Data, limit: int | None, effort: int, options: dict[str, Any]) -> Evaluation:
     if task in TEXT_TASKS:
         return _on_text(task, {"data": data or (), "limit": limit, **options})
+    if task == "sudoku":
+        return _on_puzzles(_one_source(task, data) or "task:sudoku", limit, options)
     if task not in TASKS:
-        known = [*TASKS, *TEXT_TASKS]
+        known = [*TASKS, *TEXT_TASKS, "sudoku"]
         raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
     if options:
-        raise BothwaysError(f"{task} takes no {next(iter(options))}; that is for {', '.join(TEXT_TASKS)}.")
-    sources = [data] if data is None or isinstance(data, str | Path) else list(data)
-    if len(sources) != 1:
-        raise BothwaysError(f"{task} reads one file or folder; give --data once.")
+        raise BothwaysError(f"{task} takes no {next(iter(options))}; drop it.")
+    source = _one_source(task, data)
     chosen = TASKS[task]
     settings = FillSettings(n=max(chosen.metrics.values()), effort=effort)
-    items = chosen.examples(sources[0], limit)
+    items = chosen.examples(source, limit)
 
     def measure(decoder: "Decoder", messages: Messages) -> Measured:
         from bothways.evaluation.gaps import measure_gaps
 
-        return measure_gaps(
-            chosen, decoder, items, settings, {"data": str(sources[0]), "limit": limit}, messages
-        )
+        return measure_gaps(chosen, decoder, items, settings, {"data": str(source), "limit": limit}, messages)
 
     return Evaluation(task, measure)
+
+
+def _one_source(task: str, data: Data) -> str | None:
+    sources = [data] if data is None or isinstance(data, str | Path) else list(data)
+    if len(sources) != 1:
+        raise BothwaysError(f"{task} reads one file or folder; give --data once.")
+    return None if sources[0] is None else str(sources[0])
+
+
+def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Evaluation:
+    refuse_unknown(options, DECODING, f"sudoku takes {', '.join(DECODING)}")
+    settings = GenerateSettings(**options)
+    puzzles, skipped = read_puzzles(source, limit)
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.solving import measure_sudoku
+
+        origin = {"data": source, "limit": limit}
+        return replace(measure_sudoku(decoder, puzzles, settings, origin, messages), skipped=skipped)
+
+    return Evaluation("sudoku", measure)
 
 
 def _on_text(task: str, values: dict[str, Any]) -> Evaluation:

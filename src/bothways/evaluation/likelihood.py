@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from random import Random
+from statistics import fmean, variance
 
 from bothways.corpus.packing import Piece
 from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job, both, run_jobs, together
-from bothways.decode.queries import token_logprobs
+from bothways.decode.queries import Layouts, token_logprobs
 from bothways.errors import unless_failed
-from bothways.methods import conditioning
+from bothways.evaluation.measured import Measured
+from bothways.methods import Denoising, conditioning
 
 QUERIES: dict[str, Callable[[int, Random], set[int]]] = {
     "train": conditioning.blocks,
@@ -21,16 +23,36 @@ QUERIES: dict[str, Callable[[int, Random], set[int]]] = {
 LARGEST_EXPONENT = 700  # beyond it a float overflows
 
 
-def perplexity(decoder: Decoder, windows: Iterable[Piece]) -> dict[str, float]:
-    def job(window: Piece) -> Job[tuple[float, int, int]]:
-        logprobs = yield from _left_to_right(decoder, window)
-        size = len(decoder.vocabulary.spell(window.tokens[window.prompt :]))
-        # SentencePiece's space before a document is not a byte of it.
-        return -math.fsum(logprobs), len(logprobs), size - len(decoder.vocabulary.lead) * window.opens
+def perplexity(decoder: Decoder, windows: Iterable[Piece], seed: int, draws: int) -> Measured:
+    """Exact, except that a diffusion model gives a bound, which is a mean over random maskings."""
+    method = decoder.method
 
-    outcomes = [*map(unless_failed, run_jobs(decoder, map(job, windows)))]
-    nats, tokens, size = (math.fsum(column) for column in zip(*outcomes, strict=True))
-    return {"perplexity": _exp(nats / tokens), "bits_per_byte": nats / math.log(2) / max(1, size)}
+    def job(number: int, window: Piece) -> Job[tuple[float, float, int, int]]:
+        if isinstance(method, Denoising):
+            example, chance, bounds = (
+                decoder.example(window.tokens, window.prompt),
+                Random(f"{seed}:{number}"),
+                [],
+            )
+            layouts = [method.bound(example, chance) for _ in range(draws)]
+            yield [Layouts(layouts, lambda built, rows: bounds.append(float(built.logprob(rows))))]
+            logprob, spread = fmean(bounds), variance(bounds) / draws
+        else:
+            logprob, spread = math.fsum((yield from _left_to_right(decoder, window))), 0.0
+        response = window.tokens[window.prompt :]
+        # SentencePiece's space before a document is not a byte of it.
+        size = len(decoder.vocabulary.spell(response)) - len(decoder.vocabulary.lead) * window.opens
+        return -logprob, spread, len(response), size
+
+    outcomes = [*map(unless_failed, run_jobs(decoder, (job(*numbered) for numbered in enumerate(windows))))]
+    nats, spread, tokens, size = (math.fsum(column) for column in zip(*outcomes, strict=True))
+    to_bits = 1 / math.log(2) / max(1, size)
+    metrics = {"perplexity": _exp(nats / tokens), "bits_per_byte": nats * to_bits}
+    if not isinstance(method, Denoising):
+        return Measured(metrics)
+    error = math.sqrt(spread)
+    errors = {"perplexity": metrics["perplexity"] * error / tokens, "bits_per_byte": error * to_bits}
+    return Measured(metrics, bound=True, standard_errors=errors)
 
 
 def conditionals(decoder: Decoder, windows: Iterable[Piece], seed: int) -> dict[str, float]:

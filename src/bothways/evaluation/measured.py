@@ -1,12 +1,14 @@
 """What any task hands back, before it is labelled with the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Measured:
     metrics: dict[str, float]
-    examples: int
-    skipped: list[str]
-    settings: dict[str, Any]
+    examples: int = 0
+    skipped: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    bound: bool = False
+    standard_errors: dict[str, float] = field(default_factory=dict)

@@ -51,18 +51,16 @@ def measure_text(
 
     with messages.progress(lambda: ("windows", count, total)):
         if task == "perplexity":
-            metrics = perplexity(decoder, counted())
+            measured = perplexity(decoder, counted(), settings.seed, settings.draws)
         elif task == "conditionals":
-            metrics = conditionals(decoder, counted(), settings.seed)
+            measured = Measured(conditionals(decoder, counted(), settings.seed))
         else:
-            metrics = mauve(decoder, counted(), settings.seed, settings.judge)
-    used = asdict(replace(settings, length=length))
-    return Measured(
-        metrics,
-        total,
-        corpus.tally.lines(),
-        {k: v for k, v in used.items() if k != "judge" or task == "mauve"},
-    )
+            measured = Measured(mauve(decoder, counted(), settings.seed, settings.judge))
+    idle = {"judge": task != "mauve", "draws": not measured.bound}
+    used = {
+        name: value for name, value in asdict(replace(settings, length=length)).items() if not idle.get(name)
+    }
+    return replace(measured, examples=total, skipped=corpus.tally.lines(), settings=used)
 
 
 def _usual_length(task: str, decoder: Decoder, has_prompts: bool) -> int:

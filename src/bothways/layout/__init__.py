@@ -1,5 +1,6 @@
 """What each token may see and what it must predict. Tensors only: no model, no text."""
 
+from bothways.layout.blocks import block_of, blocks
 from bothways.layout.causal import causal
 from bothways.layout.conditional import after_copies, conditional, copies
 from bothways.layout.core import NO_TARGET, Layout
@@ -12,6 +13,8 @@ __all__ = [
     "ROOT",
     "Layout",
     "after_copies",
+    "block_of",
+    "blocks",
     "causal",
     "conditional",
     "copies",

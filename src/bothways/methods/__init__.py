@@ -5,7 +5,10 @@ from typing import Any
 
 from bothways.errors import BothwaysError, suggest
 from bothways.methods.acgpt import ACGPT
+from bothways.methods.block import Block
 from bothways.methods.causal import Causal
+from bothways.methods.denoising import Denoising
+from bothways.methods.diffusion import Diffusion
 from bothways.methods.method import METHODS, Batch, Example, Method, Term
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
@@ -15,7 +18,10 @@ __all__ = [
     "METHODS",
     "MLM",
     "Batch",
+    "Block",
     "Causal",
+    "Denoising",
+    "Diffusion",
     "Example",
     "Method",
     "Sigma",
@@ -25,7 +31,7 @@ __all__ = [
     "restored",
 ]
 
-BUILT_IN = (Causal, ACGPT, Sigma, MLM)
+BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block)
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
 
 
@@ -43,8 +49,8 @@ def described(method: Method) -> dict[str, Any]:
         known.name
         for known in BUILT_IN
         if all(
-            getattr(type(method), part) is getattr(known, part)
-            for part in ("query", "arranged", "stays_causal")
+            getattr(type(method), part, None) is getattr(known, part, None)
+            for part in ("query", "arranged", "stays_causal", "laid_out")
         )
     )
     return {"name": method.name, "settings": asdict(method), "used_as": next(alike, None)}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class Example:
     prompt: int  # this many tokens at the start are always given, and never predicted
     bos: int
     mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
+    eos: int = NO_TARGET  # the last token, if the text ends here and is not merely cut
 
 
 class Batch:
@@ -81,6 +82,15 @@ class Method(Checked, ABC):
         super().__init_subclass__(**keywords)
         if "name" in vars(cls):
             METHODS[cls.name] = cls
+
+    @property
+    def overhang(self) -> int:
+        """How many positions past an example's end its layouts may reach."""
+        return 0
+
+    def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
+        """Settle any setting that depends on the model, which `base` trained if it is a run."""
+        return self
 
     @abstractmethod
     def layouts(self, example: Example, chance: Random) -> list[Layout]:

@@ -26,10 +26,18 @@ class MLM(ConditionalMethod):
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         given, others = self.draw(example, chance)
         done = chance.randrange(len(others)) if chance.random() < self.partly_unmasked else 0
-        return [masked(example.tokens, {*given, *others[:done]}, others[done:], example.bos, example.mask)]
+        return [
+            masked(
+                example.tokens,
+                {*given, *others[:done]},
+                dict.fromkeys(others[done:], 1),
+                example.bos,
+                example.mask,
+            )
+        ]
 
     def query(self, example: Example, given: Sequence[int], asked: Sequence[int]) -> list[Layout]:
         return [
-            masked(example.tokens, {*given, *asked[:turn]}, [index], example.bos, example.mask)
+            masked(example.tokens, {*given, *asked[:turn]}, {index: 1}, example.bos, example.mask)
             for turn, index in enumerate(asked)
         ]

@@ -29,6 +29,10 @@ class Cache:
         """Count what was written as cached. A pass that fails before this leaves the cache as it was."""
         self.positions = torch.cat([self.positions, positions])
 
+    def truncate(self, count: int) -> None:
+        """Keep the first slots. Nothing is copied: the next pass writes over the others."""
+        self.positions = self.positions[:count]
+
     def keep(self, slots: list[int]) -> None:
         """Drop every other slot, and renumber these from 0."""
         index = torch.tensor(slots, dtype=torch.long)

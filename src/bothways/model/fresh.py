@@ -53,7 +53,7 @@ def fresh_model(size: Size, tokenizer: Any, length: int) -> Any:
         hidden_size=size.width,
         num_attention_heads=size.heads,
         intermediate_size=size.hidden,
-        max_position_embeddings=max(SMALLEST_CONTEXT, length + 1),
+        max_position_embeddings=max(SMALLEST_CONTEXT, 2 * length),
         tie_word_embeddings=True,
         # The usual 0.02 and 10,000 suit wide models on long texts. They leave a narrow one on short
         # rows slow to learn where to look.

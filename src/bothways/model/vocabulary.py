@@ -43,6 +43,9 @@ class Vocabulary:
         self.size = int(config.vocab_size)
         self.bos = _beginning_token(tokenizer, config)
         self.eos: int = self.bos if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        declared = getattr(config, "eos_token_id", None)
+        others = declared if isinstance(declared, list) else [] if declared is None else [declared]
+        self.ends = frozenset([self.eos, *others])  # a chat model may end a turn and a text differently
         self.tokenizer = tokenizer
         self._special = {self.bos, *tokenizer.all_special_ids}
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from bothways.report.text import duration, figure, stretches, visible, without_future
 
 if TYPE_CHECKING:
-    from bothways.results import EvalResult, FillResult, ScoreResult, TrainResult
+    from bothways.results import EvalResult, FillResult, GenerateResult, ScoreResult, TrainResult
 
 SHOWN_CONTEXT = 40
 HEAT = {2: "green", 6: "yellow", 12: "dark_orange"}  # up to this many bits; red beyond
@@ -51,6 +51,14 @@ def score_table(result: "ScoreResult") -> RenderableType:
     return table
 
 
+def continuation(result: "GenerateResult") -> RenderableType:
+    facts = f"{result.tokens:,} tokens in {result.passes:,} passes"
+    return Group(
+        Text(visible(result.text, keep="\t\n")),
+        Text(facts + "; the cache was approximate" * result.approximate, "dim"),
+    )
+
+
 def eval_table(result: "EvalResult") -> RenderableType:
     is_accuracy = any(name.startswith("left_") for name in result.metrics)
     return _accuracy_table(result) if is_accuracy else _text_table(result)
@@ -68,8 +76,10 @@ def _text_table(result: "EvalResult") -> RenderableType:
                 name.removesuffix("_future"), figure(value), figure(other), f"{value / other - 1:+.1%}"
             )
         elif name not in twins.values():
-            table.add_row(name, *[""] * bool(twins), figure(value))
-    _caption(table, f"{result.examples:,} windows of up to {result.settings['length']:,} tokens")
+            error = f" ± {figure(result.standard_errors[name])}" if name in result.standard_errors else ""
+            table.add_row(name, *[""] * bool(twins), "≤ " * result.bound + figure(value) + error)
+    unit = f"windows of up to {length:,} tokens" if (length := result.settings.get("length")) else "examples"
+    _caption(table, f"{result.examples:,} {unit}" + "; a bound, ± one standard error" * result.bound)
     return table
 
 

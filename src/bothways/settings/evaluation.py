@@ -16,4 +16,5 @@ class TextTaskSettings(DataSettings):
     spread: bool = False
     length: int | None = within(None, limits.SMALLEST_WINDOW, limits.ROW_TOKENS)
     seed: int = within(0, 0, 2**32 - 1)
+    draws: int = within(8, 2, 10_000)
     judge: str = DEFAULT_JUDGE

@@ -27,7 +27,7 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> TrainResult:
-    """Train "acgpt", "causal", "sigma", "mlm" or a Method of your own, into the run folder `out`.
+    """Train by a named method, such as "acgpt" or "block", or by one of your own, into the run folder `out`.
 
         model: a hub name, a folder or a run; or "tiny", "small" or "150m" for random weights.
         data: files, folders or hub data sets.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bothways import layout
 from bothways.layout import Layout
-from bothways.methods import Batch, Method
+from bothways.methods import Batch, Example, Method
 from bothways.model.attention import Plan, Segment
 from bothways.model.network import Network
 from bothways.settings.training import TrainSettings
@@ -29,11 +29,10 @@ class Learner:
         method: Method,
         settings: TrainSettings,
         cluster: Cluster,
-        bos: int,
-        mask: int | None,
+        blank: Example,
     ) -> None:
         self.model, self.method, self.settings, self.cluster = model, method, settings, cluster
-        self._special = bos, mask
+        self._blank = blank
         self.terms = method.terms()
         self.peak_memory = 0
         self.network = Network(model)
@@ -96,11 +95,11 @@ class Learner:
         return {"loss": sum(values), **(each if len(each) > 1 else {})}
 
     def _batch(self, rows: Sequence[Row]) -> Batch:
-        built = list(laid_out(rows, self.method, *self._special))
+        built = list(laid_out(rows, self.method, self._blank))
         layouts = [one for _, several in built for one in several]
         if not any(len(one.slots) for one in layouts):  # every process must run as many passes as the others
-            bos = self._special[0]
-            layouts = [replace(layout.causal([bos], bos), weights=torch.zeros(1))]
+            bos = self._blank.bos
+            layouts.append(replace(layout.causal([bos], bos), weights=torch.zeros(1)))
         return Batch([example for example, _ in built], layouts, self._run)
 
     def _run(self, layouts: Sequence[Layout]) -> Tensor:

@@ -77,7 +77,8 @@ def configured(method: "str | Method", values: Mapping[str, Any], defaults: Mapp
         f"{kind.name} takes {', '.join(own) or 'none of its own'}, and `bothways train --help` lists the rest"
     )
     refuse_unknown(values, [*shared, *own], hint)
-    return kind.picked_from({**(defaults if isinstance(method, str) else asdict(method)), **values})
+    own_values = {} if isinstance(method, str) else asdict(method)
+    return kind.picked_from({**defaults, **{k: v for k, v in own_values.items() if v is not None}, **values})
 
 
 def absolute(settings: TrainSettings) -> TrainSettings:

@@ -11,7 +11,7 @@ from bothways.corpus.shuffle import shuffled
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore, Totals
 from bothways.errors import BothwaysError
-from bothways.layout import NO_TARGET, Layout
+from bothways.layout import Layout
 from bothways.methods import Example, Method
 from bothways.model.vocabulary import Vocabulary
 from bothways.report.messages import Messages
@@ -85,11 +85,10 @@ class Rows:
         return shuffled(number, self._stored, "validation")
 
 
-def laid_out(
-    rows: Sequence[Row], method: Method, bos: int, mask: int | None
-) -> Iterator[tuple[Example, list[Layout]]]:
+def laid_out(rows: Sequence[Row], method: Method, blank: Example) -> Iterator[tuple[Example, list[Layout]]]:
+    """`blank` has the model's special tokens."""
     for row in rows:
         chance = Random(row.noise)
         for piece in row.pieces:
-            example = Example(piece.tokens, piece.prompt, bos, NO_TARGET if mask is None else mask)
+            example = replace(blank, tokens=piece.tokens, prompt=piece.prompt)
             yield example, method.layouts(example, chance)

@@ -36,7 +36,7 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
         ready = (
             go_on(request, checkpoint, cluster, messages) if checkpoint else begin(request, cluster, messages)
         )
-        learner, state = _learner(ready, request, cluster), State()
+        learner, state = _learner(ready, cluster), State()
         if checkpoint is not None:
             state = cluster.on_first(checkpoint.verified_state)
             restore_optimizer(learner, checkpoint.path)
@@ -69,7 +69,7 @@ def summary(run: RunFolder, state: State) -> TrainResult:
     )
 
 
-def _learner(ready: Ready, request: Request, cluster: Cluster) -> Learner:
+def _learner(ready: Ready, cluster: Cluster) -> Learner:
     if ready.settings.tuning == "lora":
         from bothways.training.lora import speed_up
 
@@ -77,4 +77,4 @@ def _learner(ready: Ready, request: Request, cluster: Cluster) -> Learner:
     if ready.settings.activation_checkpointing:
         # The reentrant kind silently drops the gradient of a term that reads inner activations.
         ready.model.activation_checkpointing_enable({"use_reentrant": False})
-    return Learner(ready.model, request.method, ready.settings, cluster, ready.bos, ready.mask)
+    return Learner(ready.model, ready.method, ready.settings, cluster, ready.blank)

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from bothways import __version__
+from bothways import __version__, limits
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore
 from bothways.errors import BothwaysError
-from bothways.methods import described
+from bothways.layout import NO_TARGET
+from bothways.methods import Example, Method, described, restored
 from bothways.model.check import checked_network
 from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
 from bothways.model.loading import load_tokenizer, quiet
@@ -38,8 +39,8 @@ LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 class Ready:
     model: Any
     settings: TrainSettings
-    bos: int
-    mask: int | None
+    method: Method
+    blank: Example
 
 
 def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
@@ -48,15 +49,18 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     torch.manual_seed(settings.seed)
     opened = _starting_point(settings, cluster, messages)
     model, tokenizer = opened.model, opened.tokenizer
+    base = None if opened.record is None else restored(opened.record.method)
+    method = request.method.starting_from(not settings.is_fresh, base)
     mask = claim_mask_token(model, tokenizer) if request.method.needs_mask else None
     network, vocabulary = checked_network(model, tokenizer)
     network.require_layouts()
-    if network.context is not None and settings.length >= network.context:
-        if "length" in request.chosen:
+    longest = settings.length if network.context is None else network.context - 1 - method.overhang
+    if settings.length > longest:
+        if "length" in request.chosen or longest < limits.SMALLEST_WINDOW:
             raise BothwaysError(
-                f"The model's context is {network.context:,} tokens; give a --length below that."
+                f"The model's context is {network.context:,} tokens; give a --length up to {longest:,}."
             )
-        settings = replace(settings, length=network.context - 1)
+        settings = replace(settings, length=longest)
 
     def write() -> None:
         shutil.rmtree(run.tokens_folder, ignore_errors=True)
@@ -64,7 +68,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
             corpus = tokenise(tokens, settings, vocabulary, messages)
             is_folder = not settings.is_fresh and Path(opened.source).is_dir()
             Record(
-                method=described(request.method),
+                method=described(method),
                 settings=asdict(settings),
                 base=None if settings.is_fresh else opened.source,
                 base_from_run=os.path.relpath(opened.source, run.path.resolve()) if is_folder else None,
@@ -88,7 +92,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
         from bothways.training.lora import with_adapter
 
         model = with_adapter(model, settings.rank, mask)
-    return Ready(model, settings, vocabulary.bos, mask)
+    return Ready(model, settings, method, _blank(vocabulary, mask))
 
 
 def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: Messages) -> Ready:
@@ -111,7 +115,11 @@ def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: 
         replace(record, settings=asdict(settings)).write(run.record_file)
 
     cluster.on_first(write)
-    return Ready(model, settings, vocabulary.bos, record.mask_token)
+    return Ready(model, settings, request.method, _blank(vocabulary, record.mask_token))
+
+
+def _blank(vocabulary: Vocabulary, mask: int | None) -> Example:
+    return Example([], 0, vocabulary.bos, NO_TARGET if mask is None else mask, vocabulary.eos)
 
 
 def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Messages) -> Opened:

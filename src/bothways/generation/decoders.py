@@ -1,0 +1,79 @@
+"""The three ways to write. Each reads the text from `first` on, and writes until the index `end`."""
+
+import torch
+from torch import Tensor
+
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job
+from bothways.generation.passes import one_pass
+from bothways.generation.writing import Writing
+from bothways.layout import block_of
+from bothways.model.cache import Cache
+from bothways.settings.generation import DEFAULT_BLOCK
+
+
+def left_to_right(decoder: Decoder, writing: Writing, first: int, end: int) -> Job[None]:
+    tree = decoder.new_tree()
+    node, found = tree.root.extend(writing.tokens[first:]), list[Tensor]()
+    while writing.finish is None and len(writing.tokens) < end:
+        if writing.settings.cache == "none":
+            tree.forget()
+        tree.read([node], lambda _, rows: found.append(rows))
+        yield [tree]
+        writing.commit([len(writing.tokens)], found.pop())
+        node = node.extend(writing.tokens[-1:])
+        node.logprob = 0.0  # nothing reads it, and without one the tree would run its parent again
+
+
+def block_by_block(
+    decoder: Decoder, writing: Writing, first: int, end: int, size: int, shift: bool
+) -> Job[None]:
+    """A finished block is cached by the first pass on the next one, so that caching costs no pass."""
+    special, cache = decoder.example([]), Cache()
+    after_clean = torch.empty(
+        0
+    )  # the last clean slot's prediction, which with a shift is a block's first token
+    while writing.finish is None and len(writing.tokens) < end:
+        start = len(writing.tokens) // size * size
+        block, clean = range(start, start + size), [special.bos, *writing.tokens[first:start]]
+        new, open_indices = clean[len(cache) :], writing.open_among(block)
+        positions = torch.arange(len(clean) + size)
+        sees = block_of(positions[len(cache) :, None], size) >= block_of(positions, size)
+        wanted = [len(new) + index - start - shift for index in open_indices]
+
+        is_remembered = wanted[0] < 0
+        tokens = new + writing.shown(block, special.mask)
+        rows = yield from one_pass(tokens, positions[len(cache) :], sees, wanted[is_remembered:], cache)
+        rows = torch.cat([after_clean, rows]) if is_remembered else rows
+        after_clean = rows[:1]
+        cache.truncate(0 if writing.settings.cache == "none" else len(clean))
+        writing.commit(open_indices, rows)
+
+
+def whole_canvas(decoder: Decoder, writing: Writing, first: int, end: int, shift: bool) -> Job[None]:
+    """Every slot sees every other, masks included, and they are unmasked a block at a time.
+
+    Any change moves every slot's keys, so no cache is exact. "prefix" keeps those before the block from its
+    first pass, and "dual" those after it too.
+    """
+    special, kind, size = decoder.example([]), writing.settings.cache, writing.settings.block or DEFAULT_BLOCK
+    count = 1 + end - first
+    while writing.finish is None and len(writing.tokens) < end:
+        block = range(len(writing.tokens), min(len(writing.tokens) + size, end))
+        cache, running = Cache() if writing.settings.is_approximate else None, range(count)
+        while writing.finish is None and (open_indices := writing.open_among(block)):
+            canvas = [special.bos, *writing.shown(range(first, end), special.mask)]
+            wanted = [index - first + 1 - shift - running.start for index in open_indices]
+            sees = torch.ones(1, 1, dtype=torch.bool).expand(len(running), count)
+            rows = yield from one_pass(
+                canvas[running.start : running.stop], torch.tensor(running), sees, wanted, cache
+            )
+            if cache is not None:
+                is_first_pass = len(running) == count
+                running = range(
+                    block.start - first + 1 - shift, block.stop - first + 1 if kind == "dual" else count
+                )
+                if is_first_pass:
+                    cache.keep([slot for slot in range(count) if slot not in running])
+                cache.truncate(count - len(running))
+            writing.commit(open_indices, rows)

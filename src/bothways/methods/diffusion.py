@@ -1,0 +1,34 @@
+"""Masked diffusion, with LLaDA's losses: full attention, and one noise level for the whole response.
+
+On plain text that is its pre-training loss. With a prompt, which is never masked, it is its fine-tuning loss.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from random import Random
+
+from bothways.layout import Layout, masked
+from bothways.methods.denoising import Denoising
+from bothways.methods.method import Example
+from bothways.settings.checked import within
+
+
+@dataclass(frozen=True)
+class Diffusion(Denoising):
+    name = "diffusion"
+
+    # LLaDA fills each response out to the longest in its batch. A random amount keeps examples independent.
+    end_fill: int = within(16, 0, 1024)
+
+    @property
+    def overhang(self) -> int:
+        return self.end_fill
+
+    def stretches(self, example: Example) -> list[range]:
+        return [range(example.prompt, len(example.tokens))]
+
+    def filling(self, example: Example, chance: Random) -> int:
+        return chance.randint(0, self.end_fill)
+
+    def laid_out(self, example: Example, known: Collection[int], weights: Mapping[int, float]) -> Layout:
+        return masked(example.tokens, known, weights, example.bos, example.mask, shift=bool(self.shift))

@@ -1,0 +1,227 @@
+import copy
+import csv
+import io
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from families import tiny_model
+from reference import chi_square_excess, next_token_logprobs, token_ids
+from spellers import KINDS, byte_level
+
+import bothways
+from bothways.corpus.prompts import chat_prompt
+from bothways.decode.decoder import Decoder
+from bothways.generation import decoders
+from bothways.generation.writing import Writing
+from bothways.methods import MLM, Block, Causal, Diffusion, Sigma
+from bothways.model.attention import Plan, Segment
+from bothways.report.live import frame
+from bothways.settings.generation import GenerateSettings
+
+PROMPTS = ["", "The", "She poured the coffee into her mug. He said"]
+BLOCKS = [Block(block_size=size, shift=shift) for size in (1, 4) for shift in (False, True)]
+CANVASES = [Diffusion(shift=False), Diffusion(shift=True), MLM()]
+
+
+def named(method):
+    return "-".join(str(getattr(method, part, "")) for part in ("name", "block_size", "shift"))
+
+
+def model_of(method, family="llama", window=None, **settings):
+    """A random model that is taken to have been trained by the method."""
+    tokenizer = copy.deepcopy(byte_level())
+    tokenizer.add_special_tokens({"mask_token": "<|mask|>"})
+    decoder = Decoder.checked(tiny_model(family, len(tokenizer), **settings), tokenizer, window)
+    example = decoder.example
+    decoder.method, decoder.example = (
+        method,
+        lambda *given: replace(example(*given), mask=tokenizer.mask_token_id),
+    )
+    return bothways.LanguageModel(decoder, "random")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "bloom"])
+@pytest.mark.parametrize("prompt", PROMPTS)
+def test_greedy_decoding_is_that_of_transformers(family, prompt):
+    model, tokenizer = tiny_model(family, len(byte_level())), byte_level()
+    ids = torch.tensor([token_ids(tokenizer, prompt)])
+    expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False)[
+        0, ids.shape[1] :
+    ]
+    result = bothways.load(model, tokenizer).generate(prompt, max_tokens=12)
+    assert result.text.rstrip("\ufffd") == tokenizer.decode(expected, skip_special_tokens=True).rstrip(
+        "\ufffd"
+    )
+    assert result.passes == len(expected)
+
+
+@pytest.mark.parametrize("method", [*BLOCKS, Causal()], ids=named)
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_exact_cache_changes_nothing(method, family):
+    lm = model_of(method, family)
+    for options in (
+        [{}] if isinstance(method, Causal) else [{"per_pass": 1}, {"per_pass": 3}, {"threshold": 0.03}]
+    ):
+        cached, plain = (
+            list(lm.generate_many(PROMPTS, max_tokens=11, cache=kind, **options))
+            for kind in ("exact", "none")
+        )
+        assert cached == plain
+
+
+@pytest.mark.parametrize("method", [*BLOCKS, *CANVASES[:2]], ids=named)
+def test_decoding_sees_what_training_sees(method, monkeypatch):
+
+    lm, commit, checked = model_of(method), Writing.commit, []
+
+    def compared(writing, indices, logprobs):
+        length = (
+            writing.limit + 1 if isinstance(method, Diffusion) else max(indices[-1], *writing.ahead, 0) + 1
+        )
+        example = lm._decoder.example(writing.shown(range(length), 1))
+        built = method.laid_out(
+            example, {*range(len(writing.tokens)), *writing.ahead}, dict.fromkeys(indices, 1)
+        )
+        with torch.no_grad():
+            expected = lm._decoder.network.run(Plan([Segment(built)])).log_softmax(-1)
+        torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+        checked.append(None)
+        commit(writing, indices, logprobs)
+
+    monkeypatch.setattr(Writing, "commit", compared)
+    assert lm.generate("The dog barked", max_tokens=10, per_pass=1).passes == len(checked) == 10
+
+
+@pytest.mark.parametrize("method", CANVASES, ids=named)
+@pytest.mark.parametrize("kind", ["prefix", "dual"])
+def test_an_approximate_cache_is_exact_for_one_layer_and_runs_fewer_slots(method, kind, monkeypatch):
+    """The first layer's keys depend on no other slot, so there is nothing for them to miss."""
+    lm, one_pass, slots = model_of(method, num_hidden_layers=1), decoders.one_pass, []
+    monkeypatch.setattr(
+        decoders, "one_pass", lambda tokens, *rest: slots.append(len(tokens)) or one_pass(tokens, *rest)
+    )
+    options = {"max_tokens": 10, "block": 4, "per_pass": 2}
+    exact = lm.generate(PROMPTS[2], **options)
+    whole, slots[:] = sum(slots), []
+    approximate = lm.generate(PROMPTS[2], cache=kind, **options)
+    assert replace(exact, approximate=True) == approximate != exact
+    assert sum(slots) < whole
+    assert slots[1] == (4 if kind == "dual" else 11) + getattr(method, "shift", 0)
+
+
+@pytest.mark.parametrize("method", [Causal(), Sigma(), BLOCKS[3], CANVASES[1]], ids=named)
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.5, "top_p": 0.9, "seed": 3}, {"stop": ["e", "o"]}], ids=str
+)
+def test_a_row_in_a_batch_is_the_row_alone(method, options):
+    lm = model_of(method)
+    options = (
+        options | {"max_tokens": 9} | ({"threshold": 0.03} if isinstance(method, Block | Diffusion) else {})
+    )
+    assert list(lm.generate_many(PROMPTS, **options)) == [
+        lm.generate(prompt, **options) for prompt in PROMPTS
+    ]
+
+
+@pytest.mark.parametrize("method", [Causal(), *BLOCKS[2:], CANVASES[0]], ids=named)
+@pytest.mark.parametrize("length", [1, 5, 50])
+def test_any_length_is_honoured_even_past_the_context(method, length):
+    lm = model_of(method, "gpt2", context=32)
+    lm._decoder.vocabulary.ends = frozenset()
+    result = lm.generate("The dog", max_tokens=length)
+    assert (result.tokens, result.finish, result.windowed) == (length, "length", length == 50)
+
+
+def test_each_switch_changes_the_passes():
+    lm = model_of(BLOCKS[2])
+    passes = [
+        lm.generate("", max_tokens=8, **options).passes for options in ({}, {"per_pass": 2}, {"threshold": 0})
+    ]
+    assert passes == [8, 4, 2]
+
+
+def writing(**settings):
+    return Writing(model_of(Causal())._decoder.vocabulary, [], GenerateSettings(**settings), 0, None)
+
+
+def sure_of(*tokens):
+    return (torch.nn.functional.one_hot(torch.tensor(tokens), len(byte_level()) + 1) * 20.0).log_softmax(-1)
+
+
+def test_neither_the_mask_nor_an_early_end_is_committed():
+    row, [the], mask = writing(), byte_level().encode(" the"), len(byte_level())
+    rows = sure_of(the, 0, 0)
+    rows[0] = sure_of(mask)[0] + sure_of(the)[0] / 20
+    row.commit([0, 1, 2], rows)
+    assert (row.text, row.ahead, row.finish) == (" the", {}, None)
+    row.commit([1, 2], sure_of(0, the))
+    assert (row.text, row.tokens, row.finish) == (" the", [the], "end")
+
+
+def test_a_stop_string_may_span_tokens_and_is_never_streamed():
+    row, frames = writing(stop=["e c"]), []
+    row._watch = lambda *seen: frames.append(seen)
+    [the], [c] = byte_level().encode(" the"), byte_level().encode(" c")
+    row.commit([0, 1, 2], torch.cat([sure_of(the), sure_of(c) / 1e9 - 9, sure_of(the)]))
+    row.commit([1], sure_of(c))
+    assert frames == [(" th", [None, " the"]), (" th", [])]
+    assert (row.text, row.finish) == (" th", "stop")
+    assert frame("\x1b[2J", *frames[0]).plain == "\\x1b[2J th░ the"
+
+
+@pytest.mark.parametrize("top_p", [1, 0.6])
+def test_samples_follow_the_tempered_nucleus(top_p):
+    tokenizer = byte_level(tiny=True)
+    model = tiny_model(vocabulary_size=len(tokenizer))
+    shares = (next_token_logprobs(model, [0])[0] / 2).softmax(0)
+    kept = [token for token in range(len(shares)) if shares[shares > shares[token]].sum() < top_p]
+    expected = {
+        tokenizer.decode(t, skip_special_tokens=True): (shares[t] / shares[kept].sum()).item() for t in kept
+    }
+    results = bothways.load(model, tokenizer).generate_many(
+        [""] * 1500, max_tokens=1, temperature=2, top_p=top_p
+    )
+    counts = Counter(result.text for result in results)
+    assert counts.keys() <= expected.keys()
+    assert chi_square_excess(counts, expected) < 8
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_chat_prompt_is_the_templates(kind):
+
+    tokenizer = copy.deepcopy(KINDS[kind]())
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}\n{% endfor %}"
+    vocabulary = Decoder.checked(tiny_model(vocabulary_size=len(tokenizer)), tokenizer).vocabulary
+    assert chat_prompt(vocabulary, "Who?", "Be brief.") == tokenizer.encode(
+        "system\nBe brief.\nuser\nWho?\nassistant\n"
+    )
+
+
+def test_the_command_writes_json_and_csv(cli, trained, tmp_path):
+    flags = ["-m", trained("block"), "--max-tokens", 7, "--per-pass", 4]
+    [record] = cli("generate", "", *flags, "--json").records
+    assert record == bothways.load(trained("block")).generate(max_tokens=7, per_pass=4).to_dict()
+    assert record["passes"] <= math.ceil(7 / 4) + 1
+    (prompts := tmp_path / "a.csv").write_text("id,text\n7,The dog\n")
+    [row] = csv.DictReader(io.StringIO(cli("generate", "-i", prompts, *flags, "--csv").out, newline=""))
+    assert (row["id"], row["input"], row["approximate"]) == ("7", "The dog", "false")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["word " * 300], ["context is 256"]),
+        (["a", "--max-tokens", 0], ["max_tokens"]),
+        (["a", "--seed", 1], ["--temperature"]),
+        (["a", "--per-pass", 4], ["one token a pass"]),
+        (["a", "--per-pass", 4, "--threshold", 0.5], ["both"]),
+        (["a", "--cache", "dual"], ["full attention"]),
+        (["a", "--chat"], ["no chat template"]),
+        (["a", "--stop", ""], ["empty"]),
+    ],
+)
+def test_bad_requests(cli, arguments, words):
+    cli("generate", *arguments).assert_refused(*words)
