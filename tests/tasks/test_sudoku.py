@@ -41,7 +41,9 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     ("method", "flags", "passes"), [("diffusion", ["--per-pass", 4], 4), ("block", ["--threshold", 0], 3)]
 )
 def test_training_and_marking_need_no_files(cli, tmp_path, method, flags, passes):
-    settings = {"steps": 60, "length": 128, "progress": False}
+    settings = {"steps": 60, "length": 128, "progress": False} | (
+        {"end_fill": 0} if method == "diffusion" else {}
+    )
     bothways.train(method, "tiny", data="task:sudoku:100", out=tmp_path, **settings)
     [result] = cli("eval", "sudoku", "-m", tmp_path, "--limit", 5, *flags, "--json").records
     assert (result["examples"], result["metrics"]["parsed"], result["metrics"]["passes"]) == (5, 1, passes)

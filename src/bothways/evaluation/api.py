@@ -40,7 +40,7 @@ class Evaluation:
             "dtype": str(network.model.dtype).removeprefix("torch."),
             "version": __version__,
         }
-        labelled = asdict(measured) | {"settings": measured.settings | circumstances}
+        labelled: dict[str, Any] = asdict(measured) | {"settings": measured.settings | circumstances}
         return EvalResult(self.task, model.name, **labelled)
 
 

@@ -32,7 +32,7 @@ def marks(puzzles: list[str], answers: list[str]) -> dict[str, float]:
     """`cells` counts blanks, against the nearest valid solution. The unseen_ twins need such puzzles."""
     marked = [_mark(puzzle, answer) for puzzle, answer in zip(puzzles, answers, strict=True)]
     unseen = [mark for puzzle, mark in zip(puzzles, marked, strict=True) if sudoku.is_unseen(puzzle)]
-    metrics = {}
+    metrics: dict[str, float] = {}
     for prefix, some in (("", marked), ("unseen_", unseen)):
         if some:
             right, blanks, solved = map(sum, zip(*some, strict=True))
