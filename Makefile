@@ -26,6 +26,7 @@ benchmarks: .venv/installed-benchmarks
 	$(BIN)/python benchmarks/speed.py "$(DATA)/cloze/one_word.jsonl"
 	$(BIN)/python benchmarks/memory.py "$(DATA)/cloze/one_word.jsonl" "$(DATA)/gutenberg/wizard_of_oz.txt"
 	$(BIN)/python benchmarks/training.py "$(DATA)/wikitext/wiki.train.head.raw"
+	$(BIN)/python benchmarks/decoding.py
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bothways needs Python 3.11 or later; try make PYTHON=python3.11")'
