@@ -168,6 +168,7 @@ def test_conditionals_runs_its_six_methods(cli, story, tmp_path):
         ("seeds", "seed", ["did you mean 'seeds'"]),
         ("batch_size", "batchsize", ["did you mean 'batch_size'"]),
         ('method = "acgpt"', 'method = "acgpt"\nsteps = 9', ["steps", "same for every method"]),
+        ('method = "acgpt"', 'method = "acgpt"\nbatch_size = 9', ["batch_size", "same for every method"]),
         ('"acgpt"', '"acgtp"', ["did you mean 'acgpt'"]),
         ("most_given = [0.3, 0.6]", "most_given = [0.3, 6]", ["most_given is 6"]),
         ("most_given", "most_givn", ["did you mean 'most_given'"]),

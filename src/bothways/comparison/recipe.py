@@ -17,7 +17,6 @@ from bothways.training.request import absolute, absolute_name, configured, overr
 
 FORMAT = 1
 SHIPPED = Path(str(files("bothways") / "recipes"))
-TABLES = ("train", "eval", "methods", "sweeps")
 SET_BY_THE_RECIPE = ("data", "seed", "part")
 
 Table = dict[str, Any]
@@ -83,13 +82,10 @@ def read_recipe(name: str, size: str, changes: Mapping[str, Any]) -> Recipe:
         refuse_unknown(layer, Recipe.setting_names(), "settings of training go under [train]")
         merged |= {"test_data": ()} if "data" in layer else {}
         for key, value in layer.items():
-            is_merged = key in ("train", "eval")
-            table = _table(value, key) if key in TABLES else None
-            merged[key] = (
-                overridden(merged.get(key, {}), underscored(table))
-                if is_merged and table is not None
-                else value
-            )
+            if key in ("train", "eval"):
+                merged[key] = overridden(merged.get(key, {}), underscored(_table(value, key)))
+            else:
+                merged[key] = _table(value, key) if key in ("methods", "sweeps") else value
     return Recipe(**merged)
 
 
@@ -98,9 +94,8 @@ def plan_of(recipe: Recipe, size: str) -> Plan:
     refuse_unknown(recipe.eval, TextTaskSettings.setting_names(), "see `bothways eval --help`")
     entries: list[Entry] = []
     variations = list(_variations(recipe))
-    if (
-        count := len(recipe.data) * len(variations) * len(recipe.methods) * len(recipe.seeds)
-    ) > limits.COMPARED_RUNS:
+    count = len(recipe.data) * len(variations) * len(recipe.methods) * len(recipe.seeds)
+    if count > limits.COMPARED_RUNS:
         raise BothwaysError(
             f"That is {count:,} runs, and the limit is {limits.COMPARED_RUNS:,}; use fewer seeds or sweeps."
         )
@@ -129,6 +124,7 @@ def _variations(recipe: Recipe) -> Iterator[tuple[str, Table]]:
 
     kinds = [find_method(str(table.get("method", name))) for name, table in recipe.methods.items()]
     known = [*TrainSettings.setting_names(), *(name for kind in kinds for name in kind.setting_names())]
+    refuse_unknown(recipe.train, known, "[train] holds settings of training or of a method")
     yield AS_GIVEN, {}
     for axis, values in recipe.sweeps.items():
         if not isinstance(values, list):
@@ -146,12 +142,14 @@ def _entry(
 
     own = underscored(recipe.methods[name])
     kind = find_method(own.pop("method", name))
-    if fixed := {*own} & {*BUDGETS, "length"} or {*own, *recipe.train, *change} & {*SET_BY_THE_RECIPE}:
+    budget = {*BUDGETS, "length", *["batch_size"] * ("steps" in recipe.train | change)}
+    if fixed := {*own} & budget or {*own, *recipe.train, *change} & {*SET_BY_THE_RECIPE}:
         raise BothwaysError(
             f"{fixed.pop()} must be the same for every method; set it once, as docs/compare.md shows."
         )
     takes = [*TrainSettings.setting_names(), *kind.setting_names()]
-    values = overridden(recipe.train | own, {key: value for key, value in change.items() if key in takes})
+    shared, swept = ({k: v for k, v in table.items() if k in takes} for table in (recipe.train, change))
+    values = overridden(shared | own, swept)
     values |= {"data": corpus, "seed": seed, "part": "all" if test else "train"}
     method, settings = configured(kind.name, values, {}), absolute(TrainSettings.picked_from(values))
 

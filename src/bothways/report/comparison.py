@@ -24,9 +24,10 @@ STYLE = """<style>
 .bothways h2 { margin: 1.6em 0 0; font-size: 1.2em; overflow-wrap: anywhere }
 .bothways p { line-height: 1.5 }
 .bothways img { max-width: 100%; background: white; border-radius: 4px; margin-top: 1em }
-.bothways .wide { overflow-x: auto; white-space: nowrap }
-.bothways .wide td { line-height: 1.3; padding: .35em 0 .35em 1.2em; border-top: 1px solid #8884 }
-.bothways .wide th { padding: .2em 0 .2em 1.2em }
+.bothways .wide { overflow-x: auto; white-space: nowrap; font-size: 15px }
+.bothways .wide td { line-height: 1.3; padding: .35em 0 .35em .9em; border-top: 1px solid #8884 }
+.bothways .wide th { padding: .2em 0 .2em 1em }
+.bothways .wide small { font-size: 12px }
 .bothways .wide .clear { opacity: 1; font-weight: 600 }
 </style>"""
 
