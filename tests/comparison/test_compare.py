@@ -157,6 +157,7 @@ def test_conditionals_runs_its_six_methods(cli, story, tmp_path):
         "corpus_tokens=500",
         "--json",
     ]
+    flags += ["--set", "most_given=0.9"]  # for the methods that have it
     [result] = cli("compare", "conditionals", "--out", tmp_path, *flags).records
     assert [run["method"] for run in result["runs"]] == ["causal", "acgpt", "acgpt", "sigma", "sigma", "mlm"]
     assert len({run["metrics"]["train_future"] for run in result["runs"]}) == 6
