@@ -12,6 +12,7 @@ from spellers import KINDS, byte_level
 import bothways
 from bothways.cli.app import main
 from bothways.settings import DEFAULT_MODEL
+from bothways.training.logbook import Logbook
 
 torch.set_num_threads(1)  # tiny models are slower on two
 
@@ -95,6 +96,15 @@ def cli(capsys, folder):
         return Run(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_loss_plots():
+    """Drawing one takes longer than most of these runs. Yields the real thing, for the test that wants it."""
+    with pytest.MonkeyPatch.context() as patch:
+        real = Logbook.plot
+        patch.setattr(Logbook, "plot", lambda _: None)
+        yield real
 
 
 @pytest.fixture(scope="session")

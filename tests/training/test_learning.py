@@ -90,8 +90,7 @@ def test_under_lora_only_the_frozen_base_is_in_half_precision(trained):
 
 
 @pytest.mark.parametrize("family", FOLLOW_LAYOUTS)
-def test_every_family_trains_and_comes_back_as_it_was(story, tmp_path, family, monkeypatch):
-    monkeypatch.setattr("bothways.training.logbook.Logbook.plot", lambda _: None)
+def test_every_family_trains_and_comes_back_as_it_was(story, tmp_path, family):
     tiny_model(family, len(byte_level())).save_pretrained(tmp_path / "base")
     byte_level().save_pretrained(tmp_path / "base")
     options = {

@@ -17,7 +17,6 @@ import bothways
 from bothways.runs import storage
 from bothways.runs.folder import RunFolder
 from bothways.training import learner
-from bothways.training.logbook import Logbook
 from bothways.training.snapshot import Snapshot
 
 
@@ -80,7 +79,6 @@ class Killed(BaseException):
 
 def test_a_kill_at_every_write_loses_nothing(train, monkeypatch, tmp_path):
     """Each time something is about to be made durable, stop dead: no clean-up runs."""
-    monkeypatch.setattr(Logbook, "plot", lambda _: None)  # it takes longer than the rest
     assert train("--steps", 3, "--save-every", 1, out="unbroken").status == 0
 
     def die(*unused):

@@ -30,12 +30,12 @@ def mauve(decoder: Decoder, windows: Iterable[Piece], seed: int, judge: str) -> 
     judge_network, judge_vocabulary = checked_network(opened.model, opened.tokenizer)
 
     def features(tokens: list[int]) -> Any:
-        """The judge's last hidden state at the text's last token."""
+        """A mean over the text. MAUVE's usual last token would lie in the suffix, which all texts share."""
         text = vocabulary.spell(tokens).decode(errors="replace")
         ids = [judge_vocabulary.bos, *judge_vocabulary.encode(text).tokens][: judge_network.context]
         with torch.no_grad():
             states = opened.model.base_model(input_ids=torch.tensor([ids], device=device), use_cache=False)[0]
-        return states[0, -1].float().cpu()
+        return states[0, 1:].float().mean(0).cpu()
 
     def job(number: int, window: Piece) -> Job[list[list[int]]]:
         chance, example = Random(f"{seed}:{number}"), decoder.example(window.tokens, window.prompt)

@@ -7,7 +7,7 @@ from bothways.settings.checked import within
 from bothways.settings.training import DataSettings
 
 TEXT_TASKS = ("perplexity", "conditionals", "mauve")
-DEFAULT_JUDGE = "openai-community/gpt2-large"  # the model that published MAUVE scores use
+DEFAULT_JUDGE = "openai-community/gpt2-large"  # the default of the mauve-text package
 
 
 @dataclass(frozen=True)
