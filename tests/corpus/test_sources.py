@@ -74,7 +74,7 @@ def test_documents_are_what_splitting_the_whole_text_gives(seed):
         "\ufeff\r\nCafé one.\r\nTwo.\r\n\r\nThree.\r\n\r\n".encode(),
         "Café one.\rTwo.\r\rThree.\r".encode("utf-16"),
         "Café one.\nTwo.\n\n\n\nThree.\n".encode("cp1252"),
-        gzip.compress("Café one.\nTwo.\n\nThree.".encode()),
+        gzip.compress("Café one.\nTwo.\n\nThree.".encode(), mtime=0),
     ],
 )
 def test_text_as_people_save_it(tmp_path, content):
