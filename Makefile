@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test format benchmarks
 
@@ -8,6 +8,9 @@ demo: .venv/installed
 	$(BIN)/bothways fill "The ___ barked at the ___{1} all night."
 	$(BIN)/bothways score "She poured the [[coffee]] into her mug."
 
+# Compiling only what the tests import, as they import it, saves minutes of installing.
+test: INSTALL += --no-compile
+test: export PYTHONDONTWRITEBYTECODE =
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -144,7 +144,7 @@ class Loop:
         if steps is not None:
             return f"steps ({loss})", state.step, steps
         seconds = round(60 * (self.settings.minutes or 0))
-        return f"seconds (step {state.step:,}, {loss})", int(state.seconds), seconds
+        return f"seconds (step {state.step:,}, {loss})", min(seconds, int(state.seconds)), seconds
 
 
 def _is_due(step: int, every: int | None) -> bool:
