@@ -51,12 +51,14 @@ def main() -> None:
     parser.add_argument(
         "--uncached-passes", type=int, default=16, help="all 128 cost the same, so some are timed"
     )
+    parser.add_argument("--static", action="store_true", help="also with the compiled step, warmed up")
     arguments = parser.parse_args()
 
     causal = bothways.load(arguments.model)
     decoder = causal._decoder
     decoder.vocabulary.ends = frozenset()  # every side writes all its tokens
-    in_blocks = replace(decoder, method=Block(block_size=BLOCK, shift=True))
+    in_blocks = replace(bothways.load(arguments.model)._decoder, method=Block(block_size=BLOCK, shift=True))
+    in_blocks.vocabulary.ends = frozenset()
     in_blocks.example = lambda *given: replace(decoder.example(*given), mask=MASK)
     block = bothways.LanguageModel(in_blocks, "block")
     peer = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=decoder.network.model.dtype).to(
@@ -76,29 +78,29 @@ def main() -> None:
             pad_token_id=0,
         )
 
-    for warm_up in (lambda: theirs(2), lambda: block.generate(text, max_tokens=16, per_pass=PER_PASS)):
-        warm_up()
+    def ours(lm: bothways.LanguageModel, **options: Any) -> float:
+        lm.generate(text, max_tokens=32, **options)  # so that the weights are in the form that it uses
+        return seconds(lambda: lm.generate(text, max_tokens=NEW_TOKENS, **options))
+
+    theirs(2)
+    passes = arguments.uncached_passes
     ratios: dict[str, list[float]] = {}
     for _ in range(arguments.rounds):
         plain = seconds(lambda: theirs(NEW_TOKENS))
-        ours = seconds(lambda: causal.generate(text, max_tokens=NEW_TOKENS))
-        parallel = seconds(lambda: block.generate(text, max_tokens=NEW_TOKENS, per_pass=PER_PASS))
-        slow = (
-            seconds(lambda: uncached(peer, prompt, arguments.uncached_passes))
-            * NEW_TOKENS
-            / arguments.uncached_passes
-        )
-        print(
-            f"generate {plain:.1f} s, causal {ours:.1f} s, blocks {parallel:.1f} s, uncached {slow:.0f} s",
-            flush=True,
-        )
-        found = {
-            "causal / generate": plain / ours,
-            "blocks / generate": plain / parallel,
-            "blocks / uncached": slow / parallel,
-        }
-        for name, ratio in found.items():
-            ratios.setdefault(name, []).append(ratio)
+        slow = seconds(lambda: uncached(peer, prompt, passes)) * NEW_TOKENS / passes
+        for cache in ["exact", *["static"] * arguments.static]:
+            single, parallel = ours(causal, cache=cache), ours(block, cache=cache, per_pass=PER_PASS)
+            print(
+                f"generate {plain:.1f} s, uncached {slow:.0f} s; "
+                f"{cache}: causal {single:.1f} s, blocks {parallel:.1f} s"
+            )
+            found = {
+                "causal / generate": plain / single,
+                "blocks / generate": plain / parallel,
+                "blocks / uncached": slow / parallel,
+            }
+            for name, ratio in found.items():
+                ratios.setdefault(f"{cache} {name}", []).append(ratio)
     for name, values in ratios.items():
         print(
             f"{name}: {statistics.median(values):.2f} times as fast ({min(values):.2f} to {max(values):.2f})"

@@ -13,9 +13,8 @@ from bothways.errors import BothwaysError, attempt, unless_failed
 from bothways.generation.generate import generate_all
 from bothways.generation.writing import Watcher
 from bothways.limits import checked_text
-from bothways.model.device import choose_device, choose_dtype
+from bothways.model.device import FOUR_BIT, choose_device, choose_dtype
 from bothways.model.opening import open_model
-from bothways.model.packing import pack_linear_layers
 from bothways.results import FillResult, GenerateResult, ScoreResult
 from bothways.settings import DEFAULT_MODEL, FillOptions, FillSettings, ScoreOptions, ScoreSettings
 from bothways.settings.generation import GenerateOptions, GenerateSettings
@@ -97,7 +96,7 @@ class LanguageModel:
             chat, system: the text is a user's message, and the continuation is the answer.
             threshold, per_pass: a diffusion run commits every token this sure (0.9), or this many.
             block: under full attention, how many masks are open at once (32).
-            cache: "exact", "none", or under full attention the approximations "prefix" and "dual".
+            cache: "exact", "static", "none", or under full attention the approximations "prefix" and "dual".
         """
         settings = GenerateSettings(**cast(dict[str, Any], options))
         return unless_failed(next(generate_all(self._decoder, [checked_text(text)], settings, watch)))
@@ -188,7 +187,7 @@ def load(
     A wrapped model is shared, not copied, and goes on working as before.
 
         device: "cpu", "cuda", "cuda:N" or "mps"; by default the best one here.
-        dtype: "float32", "bfloat16" or "float16"; by default the one that suits the device.
+        dtype: "float32", "bfloat16", "float16", or on CUDA "4bit"; by default the one that suits the device.
         window: the most tokens in view at once; by default the model's context, up to 8,192.
     """
     if isinstance(model, str | os.PathLike):
@@ -197,9 +196,11 @@ def load(
                 "A named model brings its own tokenizer; pass a loaded model with yours, or omit it."
             )
         name, place = os.path.expanduser(model), choose_device(device)  # noqa: PTH111 (a hub name is no path)
-        opened = open_model(name, place, choose_dtype(dtype, place))
-        pack_linear_layers(opened.model)
-        return LanguageModel(Decoder.checked(opened.model, opened.tokenizer, window, opened.record), name)
+        four_bit = dtype == FOUR_BIT
+        opened = open_model(name, place, choose_dtype(None if four_bit else dtype, place), four_bit)
+        decoder = Decoder.checked(opened.model, opened.tokenizer, window, opened.record)
+        decoder.network.is_ours = True
+        return LanguageModel(decoder, name)
     if not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise BothwaysError(
             f"Cannot use a {type(model).__name__}; pass a name, or an AutoModelForCausalLM model."

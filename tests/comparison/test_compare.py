@@ -143,7 +143,7 @@ def test_every_shipped_recipe_has_three_valid_sizes(recipe, size):
     assert len({entry.seed for entry in entries}) >= 3
 
 
-def test_conditionals_runs_its_six_methods(cli, story, tmp_path):
+def test_conditionals_runs_its_methods(cli, story, tmp_path):
     flags = [
         "--data",
         story,
@@ -159,8 +159,30 @@ def test_conditionals_runs_its_six_methods(cli, story, tmp_path):
     ]
     flags += ["--set", "most_given=0.9"]  # for the methods that have it
     [result] = cli("compare", "conditionals", "--out", tmp_path, *flags).records
-    assert [run["method"] for run in result["runs"]] == ["causal", "acgpt", "acgpt", "sigma", "sigma", "mlm"]
-    assert len({run["metrics"]["train_future"] for run in result["runs"]}) == 6
+    assert [run["method"] for run in result["runs"]] == [
+        "causal",
+        "acgpt",
+        "acgpt",
+        "sigma",
+        "sigma",
+        "mlm",
+        "diffusion",
+    ]
+    assert len({run["metrics"]["train_future"] for run in result["runs"]}) == 7
+
+
+def test_diffusion_measures_each_way_to_decode_that_suits_a_method(story, tmp_path):
+    small = {"steps": 1, "seeds": 1, "limit": 1, "length": 16, "progress": False}
+    result = bothways.compare("diffusion", out=tmp_path, data=story, **small)
+    causal, _, block = result.runs
+    assert [len(run["decodings"]) for run in result.runs] == [1, 7, 7]
+    assert [way["metrics"]["tokens_per_pass"] for way in block["decodings"][:4]] == [1, 2, 4, 8]
+    plain = bothways.evaluate(
+        "perplexity", tmp_path / causal["model"], data=story, part="test", limit=1, spread=True
+    )
+    assert causal["metrics"]["decoded_perplexity"] == pytest.approx(plain.metrics["perplexity"], rel=1e-4)
+    assert "against wall time" in (tmp_path / "report.html").read_text()
+    assert "block per_pass=4" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -12,11 +13,16 @@ from reference import chi_square_excess, next_token_logprobs, token_ids
 from spellers import KINDS, byte_level
 
 import bothways
+from bothways.corpus.packing import Piece
 from bothways.corpus.prompts import chat_prompt
 from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import run_jobs
+from bothways.evaluation.decoding import Dictation
 from bothways.generation import decoders
+from bothways.generation.generate import written
 from bothways.generation.writing import Writing
 from bothways.methods import MLM, Block, Causal, Diffusion, Sigma
+from bothways.model import static
 from bothways.model.attention import Plan, Segment
 from bothways.report.live import frame
 from bothways.settings.generation import GenerateSettings
@@ -70,6 +76,41 @@ def test_the_exact_cache_changes_nothing(method, family):
             for kind in ("exact", "none")
         )
         assert cached == plain
+
+
+@pytest.mark.parametrize(("method", "family", "graphs"), [(Causal(), "gpt2", 1), (BLOCKS[3], "mistral", 2)])
+def test_the_static_step_compiles_once_a_shape_and_changes_nothing(method, family, graphs, monkeypatch):
+    traced = []
+    monkeypatch.setattr(static, "BACKEND", lambda graph, _: traced.append(graph) or graph.forward)
+    lm = model_of(method, family, num_hidden_layers=1 if family == "gpt2" else 2)
+    results = [
+        list(lm.generate_many(PROMPTS[::-1], max_tokens=13, cache=kind)) for kind in ("static", "exact")
+    ]
+    assert results[0] == results[1]
+    assert len(traced) == graphs
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("method", [Causal(), BLOCKS[3]], ids=named)
+def test_the_static_step_on_cuda(method):
+    lm = model_of(method)
+    lm._decoder.network.model.cuda()
+    assert lm.generate("The dog", max_tokens=30, cache="static") == lm.generate("The dog", max_tokens=30)
+
+
+@pytest.mark.parametrize("method", [Causal(), Block(block_size=2, shift=True), CANVASES[0]], ids=named)
+def test_the_likelihood_under_a_decoder_sums_to_one(method):
+    tokenizer = byte_level(tiny=True)
+    decoder = Decoder.checked(tiny_model(vocabulary_size=len(tokenizer)), tokenizer)
+    decoder.method, decoder.vocabulary.ends = method, frozenset()
+    decoder.example = lambda tokens: bothways.Example(tokens, 0, 0, mask=1)
+    settings = GenerateSettings() if isinstance(method, Causal) else GenerateSettings(per_pass=2)
+    texts = [
+        Dictation(decoder, Piece([2, *rest], 1), settings)
+        for rest in product(range(len(tokenizer)), repeat=3)
+    ]
+    assert not any(run_jobs(decoder, (written(decoder, text) for text in texts)))
+    assert sum(math.exp(text.logprob) for text in texts) == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("method", [*BLOCKS, *CANVASES[:2]], ids=named)
@@ -219,6 +260,7 @@ def test_the_command_writes_json_and_csv(cli, trained, tmp_path):
         (["a", "--per-pass", 4], ["one token a pass"]),
         (["a", "--per-pass", 4, "--threshold", 0.5], ["both"]),
         (["a", "--cache", "dual"], ["full attention"]),
+        (["a", "--dtype", "4bit", "--device", "cpu"], ["CUDA"]),
         (["a", "--chat"], ["no chat template"]),
         (["a", "--stop", ""], ["empty"]),
     ],

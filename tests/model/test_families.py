@@ -74,10 +74,11 @@ def test_each_device_and_precision_agrees_with_the_cpu(folder, device, dtype):
 @torch.no_grad()
 def test_the_collector_gets_the_models_own_attention_once_a_layer(family):
     model, tokens, collected = tiny_model(family), list(range(1, 11)), []
-    Network(model).run(Plan([Segment(layout.causal(tokens, 0))], lambda *seen: collected.append(seen)))
+    Network(model).run(Plan([Segment(layout.causal(tokens, 0))], collected.append))
     expected = model(torch.tensor([[0, *tokens]]), output_attentions=True).attentions
-    assert [layer for layer, _, _ in collected] == [0, 1]
-    for (_, weights, _), native in zip(collected, expected, strict=True):
+    segment = Segment(layout.causal(tokens, 0))
+    for given, native in zip(collected, expected, strict=True):
+        [weights] = given.weights(given.query, given.key, segment.bias(given.window, given.query))
         torch.testing.assert_close(weights, native[0], atol=1e-5, rtol=0)
 
 

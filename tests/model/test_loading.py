@@ -72,13 +72,19 @@ def test_packed_weights_give_the_same_numbers(family, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)
     lm = bothways.load(tmp_path, device="cpu")
-    is_packed = any(
-        isinstance(module, packing.PackedLinear) for module in lm._decoder.network.model.modules()
-    )
-    assert is_packed == packing._is_supported()
-    assert lm.score(TEXT, left_only=True).logprob == pytest.approx(
-        logprob(model, byte_level(), TEXT), abs=1e-3
-    )
+
+    def is_packed():
+        return any(isinstance(one, packing.PackedLinear) for one in lm._decoder.network.model.modules())
+
+    for _ in range(2):
+        assert lm.score(TEXT, left_only=True).logprob == pytest.approx(
+            logprob(model, byte_level(), TEXT), abs=1e-3
+        )
+        assert is_packed() == packing._is_supported()
+        assert lm.generate(TEXT, max_tokens=32) == bothways.load(model, byte_level()).generate(
+            TEXT, max_tokens=32
+        )
+        assert not is_packed()
 
 
 def test_a_half_precision_checkpoint_runs_in_float32_on_a_cpu(copied):

@@ -16,6 +16,7 @@ from bothways.cli.compare import compare
 from bothways.cli.evaluate import evaluate
 from bothways.cli.fill import GAP_FORMS, fill
 from bothways.cli.generate import generate
+from bothways.cli.harness import PASS_THROUGH, harness
 from bothways.cli.inspect import inspect
 from bothways.cli.score import score
 from bothways.cli.train import export, train
@@ -38,6 +39,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(export)
+app.command(context_settings=PASS_THROUGH)(harness)
 app.add_typer(inspect, name="inspect")
 
 

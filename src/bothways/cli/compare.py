@@ -12,7 +12,9 @@ from bothways.settings.checked import assignments
 def compare(
     recipe: Annotated[
         list[str],
-        Argument(help="A shipped recipe (conditionals) or a TOML file; or finished runs and stock models."),
+        Argument(
+            help="A shipped recipe, such as conditionals, or a TOML file; or finished runs and stock models."
+        ),
     ],
     out: Annotated[Path, Option(help="For the runs, results.json and report.html.")],
     data: Annotated[
@@ -28,7 +30,7 @@ def compare(
     steps: options.Steps = None,
     minutes: options.Minutes = None,
     tokens: options.Tokens = None,
-    task: Annotated[list[str] | None, Option(help="conditionals, perplexity or mauve. May repeat.")] = None,
+    task: Annotated[list[str] | None, Option(help="Replaces the recipe's tasks of eval. May repeat.")] = None,
     limit: Annotated[int | None, Option(help="Measure on this many windows.")] = None,
     separator: options.Separator = None,
     others: options.Set = None,

@@ -13,7 +13,10 @@ from bothways.settings.generation import DECODING
 def evaluate(
     task: Annotated[
         str,
-        Argument(help="cloze, winogrande, code-infill, perplexity, conditionals, mauve or sudoku."),
+        Argument(
+            help="cloze, winogrande, code-infill, perplexity, conditionals, mauve, decoding, "
+            "sudoku or harness:NAME."
+        ),
     ],
     data: options.Data = None,
     limit: Annotated[

@@ -10,7 +10,7 @@ from bothways.settings.generation import DEFAULT_BLOCK, DEFAULT_THRESHOLD, Cache
 
 Model = Annotated[str, Option("--model", "-m", help="A hub name, a folder or a run.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best here.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: by device.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16, float16, or on CUDA 4bit. Default: by device.")]
 Window = Annotated[
     int | None,
     Option(help=f"Most tokens in view at once. Default: the model's context, up to {limits.DEFAULT_WINDOW}."),
@@ -57,7 +57,8 @@ Block = Annotated[
     int | None, Option(help=f"Under full attention, the masks open at once. Default: {DEFAULT_BLOCK}.")
 ]
 Cache = Annotated[
-    CacheKind | None, Option(help="Default: exact. prefix and dual approximate full attention.")
+    CacheKind | None,
+    Option(help="Default: exact. static compiles the step; prefix and dual approximate full attention."),
 ]
 
 

@@ -44,7 +44,9 @@ def train(
     ] = None,
     block_size: Annotated[int | None, Option(help="For block. Default: 8.")] = None,
     others: options.Set = None,
-    tuning: Annotated[Tuning | None, Option(help="Default: lora for a pretrained model.")] = None,
+    tuning: Annotated[
+        Tuning | None, Option(help="Default: lora for a pretrained model. qlora holds it in 4 bits.")
+    ] = None,
     rank: Annotated[int | None, Option(help=_help("Of the LoRA adapters.", "rank"))] = None,
     vocabulary_size: Annotated[int | None, Option(help="Of the tokenizer for tiny, small or 150m.")] = None,
     length: Annotated[int | None, Option(help="Tokens in a row. Default: 64, or 512 with prompts.")] = None,

@@ -10,11 +10,10 @@ from bothways.comparison.recipe import plan_of, read_recipe
 from bothways.comparison.running import carry_out
 from bothways.errors import BothwaysError
 from bothways.results import CompareResult
-from bothways.settings.checked import refuse_unknown
-from bothways.settings.evaluation import TextTaskSettings
+from bothways.settings.generation import DECODING
 
 Names = str | Path | Sequence[str | Path]
-OF_EVALUATION_ONLY = ("limit", "spread", "draws", "judge")
+OF_EVALUATION_ONLY = ("limit", "spread", "draws", "judge", *DECODING)
 
 
 def compare(
@@ -57,7 +56,6 @@ def compare(
     elif not named or seeds is not None or size != "default" or (corpora and tests):
         raise BothwaysError("Finished runs are only measured; name them and --data, without a size or seeds.")
     else:
-        refuse_unknown(settings, TextTaskSettings.setting_names(), "finished runs take only settings of eval")
         plan = plan_of_finished(
             named, tuple(_listed(tasks)) or ("conditionals",), settings | {"data": corpora or tests}
         )

@@ -6,11 +6,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from bothways.comparison.measuring import check_tasks
 from bothways.comparison.plan import AS_GIVEN, Entry, Plan
-from bothways.comparison.recipe import check_tasks
 from bothways.errors import BothwaysError
-from bothways.runs.folder import RunFolder
-from bothways.runs.record import IN_AN_EXPORT, Record
+from bothways.runs.folder import stored_record
+from bothways.runs.record import Record
 from bothways.settings.evaluation import TextTaskSettings
 from bothways.settings.training import BUDGETS, DEFAULT_LENGTH
 from bothways.training.request import absolute_name
@@ -19,14 +19,14 @@ STOCK = "stock"
 
 
 def plan_of_finished(models: Sequence[str], tasks: tuple[str, ...], evaluation: dict[str, Any]) -> Plan:
-    check_tasks(tasks)
+    check_tasks(tasks, evaluation)
     if not evaluation["data"]:
         raise BothwaysError("Finished runs need held-out text to be measured on; name it with --data.")
-    records = {absolute_name(model): _record(model) for model in models}
+    records = {absolute_name(model): stored_record(Path(model).expanduser()) for model in models}
     trained = [record for record in records.values() if record is not None]
     length = min((record.length for record in trained), default=DEFAULT_LENGTH)
     evaluation = {"length": length} | evaluation | {"data": [*map(absolute_name, evaluation["data"])]}
-    corpus = ", ".join(TextTaskSettings(**evaluation).data)
+    corpus = ", ".join(TextTaskSettings.picked_from(evaluation).data)
 
     # Runs that differ only in their seed are one row of the report.
     alike: dict[str, list[str]] = {}
@@ -44,14 +44,12 @@ def plan_of_finished(models: Sequence[str], tasks: tuple[str, ...], evaluation: 
             Entry(name, method, _seed(records[m]), corpus, AS_GIVEN, m, None, evaluation) for m in group
         ]
     baseline = next((entry for entry in entries if entry.method == "causal"), entries[0]).name
-    return Plan("Finished runs", "", None, baseline, list(tasks), entries, _unfairness(trained))
-
-
-def _record(model: str) -> Record | None:
-    path = Path(model).expanduser()
-    if (run := RunFolder.holding(path)) is not None:
-        return run.record()
-    return Record.read(path / IN_AN_EXPORT) if (path / IN_AN_EXPORT).is_file() else None
+    notes = _unfairness(trained)
+    if any(record.length != evaluation["length"] for record in trained):
+        notes.append(
+            f"All are measured on windows of {evaluation['length']:,} tokens, which not all trained on."
+        )
+    return Plan("Finished runs", "", None, baseline, list(tasks), entries, notes=notes)
 
 
 def _shared_start(names: list[str]) -> str:

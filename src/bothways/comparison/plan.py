@@ -31,6 +31,7 @@ class Plan:
     baseline: str
     tasks: list[str]
     entries: list[Entry]
+    decodings: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bothways import limits
+from bothways.comparison.measuring import check_tasks
 from bothways.comparison.plan import AS_GIVEN, Entry, Plan, slug
+from bothways.corpus import generated
 from bothways.errors import BothwaysError, suggest
 from bothways.settings.checked import Checked, read_toml, refuse_unknown, underscored
-from bothways.settings.evaluation import TEXT_TASKS, TextTaskSettings
+from bothways.settings.evaluation import TextTaskSettings
+from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.settings.training import BUDGETS, DataSettings, TrainSettings
 from bothways.training.request import absolute, absolute_name, configured, overridden
 
@@ -31,6 +34,7 @@ class Recipe(Checked):
     test_data: tuple[str, ...] = ()
     seeds: tuple[int, ...] = (0, 1, 2)
     tasks: tuple[str, ...] = ("conditionals",)
+    decodings: tuple[Table, ...] = ()
     baseline: str | None = None
     train: Table = field(default_factory=dict)
     eval: Table = field(default_factory=dict)
@@ -53,15 +57,10 @@ class Recipe(Checked):
             raise BothwaysError(
                 f"The baseline {self.baseline!r} is not among the recipe's methods; name one that is."
             )
-        check_tasks(self.tasks)
-
-
-def check_tasks(tasks: tuple[str, ...]) -> None:
-    for task in tasks or [""]:
-        if task not in TEXT_TASKS:
-            raise BothwaysError(
-                f"Cannot compare on {task!r}{suggest(task, TEXT_TASKS)}; use {', '.join(TEXT_TASKS)}."
-            )
+        check_tasks(self.tasks, self.eval)
+        for decoding in self.decodings:
+            refuse_unknown(_table(decoding, "decoding"), DECODING, f"a decoding sets {', '.join(DECODING)}")
+            GenerateSettings(**decoding)
 
 
 def read_recipe(name: str, size: str, changes: Mapping[str, Any]) -> Recipe:
@@ -91,7 +90,6 @@ def read_recipe(name: str, size: str, changes: Mapping[str, Any]) -> Recipe:
 
 def plan_of(recipe: Recipe, size: str) -> Plan:
     """Every run's settings are checked now, and not when its turn comes."""
-    refuse_unknown(recipe.eval, TextTaskSettings.setting_names(), "see `bothways eval --help`")
     entries: list[Entry] = []
     variations = list(_variations(recipe))
     count = len(recipe.data) * len(variations) * len(recipe.methods) * len(recipe.seeds)
@@ -101,6 +99,7 @@ def plan_of(recipe: Recipe, size: str) -> Plan:
         )
     for number, corpus in enumerate(recipe.data):
         test = recipe.test_data[number % len(recipe.test_data)] if recipe.test_data else None
+        test = test or generated.test_split(corpus)
         planned: list[Entry] = []
         for (variation, change), seed, name in product(variations, recipe.seeds, recipe.methods):
             entry = _entry(recipe, name, seed, corpus, test, variation, change)
@@ -115,7 +114,9 @@ def plan_of(recipe: Recipe, size: str) -> Plan:
             "Two of the recipe's methods or sweep values have nearly the same name; rename one."
         )
     baseline = recipe.baseline or next(iter(recipe.methods))
-    return Plan(recipe.title, recipe.description, size, baseline, list(recipe.tasks), entries)
+    return Plan(
+        recipe.title, recipe.description, size, baseline, list(recipe.tasks), entries, list(recipe.decodings)
+    )
 
 
 def _variations(recipe: Recipe) -> Iterator[tuple[str, Table]]:
@@ -156,7 +157,7 @@ def _entry(
     reading = {key: value for key, value in values.items() if key in DataSettings.setting_names()}
     held_out = {"data": absolute_name(test or corpus), "part": "all" if test else "test"}
     evaluation: Table = reading | recipe.eval | held_out
-    TextTaskSettings(**evaluation)
+    TextTaskSettings.picked_from(evaluation)
     # The length is left out if the recipe leaves it, since its default depends on the data.
     resolved = {
         key: value for key, value in asdict(settings).items() if key in values or key in ("lr", "tuning")

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from bothways import __version__
+from bothways.comparison.measuring import evaluation_of, measure, tasks_for
 from bothways.comparison.plan import Entry, Plan
 from bothways.comparison.statistics import COSTS, Run, summarise
 from bothways.errors import BothwaysError
-from bothways.evaluation.api import Evaluation, prepared
 from bothways.report.messages import Messages
 from bothways.report.text import duration
 from bothways.results import CompareResult
 from bothways.runs import storage
 from bothways.runs.folder import RunFolder
-from bothways.settings import DEFAULT_EFFORT
 from bothways.training.request import read_request
 
 FORMAT = 1
@@ -33,7 +32,7 @@ def carry_out(plan: Plan, out: Path, progress: bool) -> CompareResult:
         )
     messages, identity = Messages(quiet=not progress), _identity(plan)
     runs = _finished_before(out, identity)
-    _check_data(plan.entries[len(runs) :], plan.tasks, out)
+    _check_data(plan, len(runs), out)
     with storage.exclusively(out):
         runs = _finished_before(out, identity)
         started, at_start = time.monotonic(), len(runs)
@@ -45,7 +44,7 @@ def carry_out(plan: Plan, out: Path, progress: bool) -> CompareResult:
                 f"Run {len(runs) + 1} of {len(plan.entries)}: "
                 f"{entry.name}, seed {entry.seed}, {entry.variation}{left}."
             )
-            runs.append(_run(entry, plan.tasks, out, progress))
+            runs.append(_run(entry, plan, out, progress))
             result = _stored(plan, runs, out, identity)
 
         from bothways.report.comparison import page
@@ -62,7 +61,9 @@ def _identity(plan: Plan) -> str:
         for entry in plan.entries
         if entry.training is None
     ]
-    described = json.dumps([plan.tasks, [asdict(entry) for entry in plan.entries], steps], sort_keys=True)
+    described = json.dumps(
+        [plan.tasks, [asdict(entry) for entry in plan.entries], steps, *plan.decodings], sort_keys=True
+    )
     return f"{zlib.crc32(described.encode()):08x}"
 
 
@@ -81,21 +82,16 @@ def _finished_before(out: Path, identity: str) -> list[Run]:
     )
 
 
-def _check_data(entries: list[Entry], tasks: list[str], out: Path) -> None:
+def _check_data(plan: Plan, done: int, out: Path) -> None:
     """A mistake in the last corpus should not wait for the runs on the first."""
-    for entry in {entry.corpus: entry for entry in entries}.values():
-        for task in tasks:
-            _evaluation(entry, task)
+    for entry in {entry.corpus: entry for entry in plan.entries[done:]}.values():
+        for task in tasks_for(entry, plan):
+            evaluation_of(entry, task)
         if entry.training is not None:
             read_request(entry.method, entry.folder(out), entry.training, None, resume=True)
 
 
-def _evaluation(entry: Entry, task: str) -> Evaluation:
-    options = dict(entry.evaluation)
-    return prepared(task, options.pop("data"), options.pop("limit", None), DEFAULT_EFFORT, options)
-
-
-def _run(entry: Entry, tasks: list[str], out: Path, progress: bool) -> Run:
+def _run(entry: Entry, plan: Plan, out: Path, progress: bool) -> Run:
     from bothways.language_model import load
     from bothways.training import run as training
 
@@ -103,24 +99,20 @@ def _run(entry: Entry, tasks: list[str], out: Path, progress: bool) -> Run:
     if entry.training is not None:
         model, device = str(entry.folder(out)), entry.training.get("device")
         training.carry_out(read_request(entry.method, model, entry.training, None, resume=True), progress)
-    loaded = load(model, device=device)
-    results = [_evaluation(entry, task).of(loaded, Messages(quiet=not progress)) for task in tasks]
+    measured = measure(load(model, device=device), entry, plan, Messages(quiet=not progress))
 
     costs: dict[str, Any] = dict.fromkeys(COSTS)
     logged = []
     if (run := RunFolder.holding(Path(model))) is not None:
-        state = run.checkpoint_to_use(Path(model)).verified_state(with_optimizer=False)
-        costs = {cost: getattr(training.summary(run, state), cost) for cost in COSTS}
+        state = run.checkpoint_named(Path(model)).state()
+        summary = training.summary(run, state)
+        costs = {cost: getattr(summary, cost) for cost in COSTS}
         logged = [point for point in run.metrics() if point["step"] <= state.step]
     return {
         **{key: getattr(entry, key) for key in ("name", "method", "seed", "corpus", "variation", "model")},
-        "metrics": {name: value for result in results for name, value in result.metrics.items()},
+        **measured,
         **costs,
         "settings": entry.training,
-        "evaluation": {
-            result.task: {"examples": result.examples, "bound": result.bound, **result.settings}
-            for result in results
-        },
         "curve": [
             [point["tokens"], point["loss"]] for point in logged[:: -(-len(logged) // CURVE_POINTS) or 1]
         ],

@@ -29,6 +29,7 @@ def summarise(runs: list[Run], baseline: str) -> list[dict[str, Any]]:
         metrics = {
             metric: _described(metric, seeds, [] if name == baseline else others)
             for metric in seeds[0]["metrics"]
+            if all(metric in run["metrics"] for run in seeds)
         }
         costs = {
             cost: fmean(run[cost] for run in seeds) if seeds[0][cost] is not None else None for cost in COSTS
@@ -47,33 +48,35 @@ def _described(metric: str, runs: list[Run], baselines: list[Run]) -> dict[str, 
         and without_future(metric) in runs[0]["metrics"]
     ):
         against = without_future(metric)
-    by_seed = {run["seed"]: run["metrics"][against] for run in baselines}
+    by_seed = {run["seed"]: run["metrics"][against] for run in baselines if against in run["metrics"]}
     # A stock model has no seed, and so pairs with every one.
     pairs = [
         (run["metrics"][metric], by_seed[0 if baselines[0]["method"] == "stock" else run["seed"]])
         for run in runs
-        if baselines and (baselines[0]["method"] == "stock" or run["seed"] in by_seed)
+        if by_seed and (baselines[0]["method"] == "stock" or run["seed"] in by_seed)
     ]
     change = relative_change(pairs) if pairs and min(map(min, pairs)) > 0 else None
     return {
         "mean": fmean(values),
         "deviation": stdev(values) if len(values) > 1 else None,
         "change": None if change is None else {"against": against, **change},
+        "difference": interval([ours - theirs for ours, theirs in pairs]) if pairs else None,
     }
 
 
 def relative_change(pairs: Sequence[tuple[float, float]]) -> dict[str, float | None]:
-    """The mean log ratio as a fraction, with Student's interval. One pair gives no interval."""
-    ratios = [math.log(ours / theirs) for ours, theirs in pairs]
-    mean = fmean(ratios)
-    if len(ratios) < 2:
-        return {"mean": math.expm1(mean), "low": None, "high": None}
-    margin = t_quantile(len(ratios) - 1) * stdev(ratios) / math.sqrt(len(ratios))
-    return {
-        "mean": math.expm1(mean),
-        "low": math.expm1(mean - margin),
-        "high": math.expm1(min(700, mean + margin)),
-    }
+    """The mean log ratio as a fraction."""
+    logs = interval([math.log(ours / theirs) for ours, theirs in pairs])
+    return {name: None if value is None else math.expm1(min(700, value)) for name, value in logs.items()}
+
+
+def interval(values: Sequence[float]) -> dict[str, float | None]:
+    """The mean, with Student's interval. One value gives no interval."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return {"mean": mean, "low": None, "high": None}
+    margin = t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return {"mean": mean, "low": mean - margin, "high": mean + margin}
 
 
 @cache

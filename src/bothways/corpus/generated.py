@@ -9,6 +9,7 @@ from bothways.errors import BothwaysError, suggest
 from bothways.puzzles import sudoku
 
 PREFIX = "task:"
+GENERATORS = ("sudoku",)
 FORM = re.compile(r"task:(?P<name>[^:@]*)(?::(?P<count>\d{1,9}))?(?:@(?P<split>train|validation|test))?")
 
 
@@ -23,6 +24,16 @@ def generated_puzzles(name: str, split: str) -> Iterator[tuple[str, str]]:
     if count is not None:
         limits.check_range("The number of puzzles", count, 1, limits.EXAMPLES)
     return sudoku.puzzles(parts["split"] or split, count)
+
+
+def generator_of(name: str) -> str | None:
+    parts = FORM.fullmatch(name)
+    return None if parts is None else parts["name"]
+
+
+def test_split(name: str) -> str | None:
+    """A generator's own test data. None for any other corpus."""
+    return None if (generator := generator_of(name)) is None else f"{PREFIX}{generator}@test"
 
 
 def generated_passages(name: str, split: str) -> Iterator[Passage]:

@@ -20,7 +20,7 @@ MOST_SHARERS = 16
 def fill_all(
     decoder: Decoder, templates: Iterable[Template | BothwaysError], settings: FillSettings
 ) -> Iterator[FillResult | BothwaysError]:
-    if settings.fast and not decoder.sees_ahead:
+    if settings.fast and not decoder.method.sees_ahead:
         raise BothwaysError(
             "--fast needs a model that sees ahead; name a run of `bothways train acgpt`, or drop it."
         )

@@ -7,7 +7,7 @@ from typing import Any
 from bothways import limits
 from bothways.decode.tree import TokenTree
 from bothways.layout import NO_TARGET
-from bothways.methods import ACGPT, Block, Causal, Example, Method, restored
+from bothways.methods import Causal, Example, Method, restored
 from bothways.model.check import checked_network
 from bothways.model.network import Network
 from bothways.model.vocabulary import Vocabulary
@@ -38,13 +38,6 @@ class Decoder:
             "window", window, limits.SMALLEST_WINDOW, network.context or limits.TEXT_CHARACTERS
         )
         return cls(network, vocabulary, window, record, method)
-
-    @property
-    def sees_ahead(self) -> bool:
-        """Whether it was trained to predict a token from later ones."""
-        if isinstance(self.method, Block):  # it sees only to the end of a block
-            return False
-        return isinstance(self.method, ACGPT) or not self.method.stays_causal
 
     @property
     def trained_length(self) -> int:

@@ -23,7 +23,7 @@ def foresight(search: Search, gap: Gap, before: Draft, literal: str) -> Job[Tens
     lengths = range(shortest, min(shortest + LENGTHS, gap.max_tokens + 1))
     left = decoder.vocabulary.encode(before.text.removesuffix(" ")).tokens[-LEFT_TOKENS:]
     if (
-        not (decoder.sees_ahead and right and lengths)
+        not (decoder.method.sees_ahead and right and lengths)
         or len(left) + lengths[-1] + len(right) >= decoder.window
     ):
         return None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bothways.decode.decoder import Decoder
 from bothways.decode.plain import plain_logits, queried_logits
-from bothways.decode.tree import TokenTree
+from bothways.decode.tree import Node, TokenTree
 from bothways.errors import BothwaysError
 from bothways.model.attention import Plan, Segment
 from bothways.model.memory import release_free_memory
@@ -66,8 +66,11 @@ class _Running(Generic[T]):
                 self.askers, self.outcome = (), [error.with_traceback(None)]
 
 
-def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysError]:
-    """Each job's result, or its error, in order. Jobs start only when a pass has room for them."""
+def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]], packed: bool = True) -> Iterator[T | BothwaysError]:
+    """Each job's result, or its error, in order. Jobs start only when a pass has room for them.
+
+    `packed` is the form of the weights that they run on, where the network has a choice.
+    """
     network = decoder.network
     is_narrow = network.config.hidden_size <= NARROW
     limit = SMALL_PASS_SLOTS if network.device.type == "cpu" and not is_narrow else LARGE_PASS_SLOTS
@@ -81,7 +84,9 @@ def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]]) -> Iterator[T | BothwaysE
         if not running:
             return
         if waiting := [asker for asker in _askers(running) if asker.waiting]:
-            _run_pass(decoder, waiting, limit)
+            with network.inferring():
+                network.arrange_weights(packed)
+                _run_pass(decoder, waiting, limit)
         if passes % PASSES_BETWEEN_RELEASES == 0:
             release_free_memory()
         for started in running:
@@ -125,32 +130,39 @@ def _has_room(running: Sequence[_Running[T]], limit: int) -> bool:
 
 
 def _run_pass(decoder: Decoder, askers: list[Asker], limit: int) -> None:
-    network = decoder.network
-    # Without a cache, each node needs the whole text before it.
-    uncached = network.refusal is not None or not decoder.method.stays_causal
-    trees = [asker for asker in askers if isinstance(asker, TokenTree)] if uncached else []
+    has_no_cache = decoder.network.refusal is not None or not decoder.method.stays_causal
+    trees = [asker for asker in askers if isinstance(asker, TokenTree)] if has_no_cache else []
+    rows, logits = _whole_texts(decoder, trees, limit) if trees else _layouts(decoder, askers, limit)
+    logits = logits.float()
+    # On a CPU, touching fresh memory for a second copy takes longer than the arithmetic.
+    logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
+    if bool(logprobs[:, 0].isnan().any()):
+        raise BothwaysError(NOT_A_NUMBER)
+    for asker, own_rows in zip(rows, logprobs.split([*rows.values()]), strict=True):
+        asker.record(own_rows)
+
+
+def _layouts(decoder: Decoder, askers: list[Asker], limit: int) -> tuple[dict[Asker, int], Tensor]:
+    """How many rows of the logits are each asker's, and the logits."""
     rows: dict[Asker, int] = {}
-    segments, nodes = [], []
-    for asker in trees or askers:
-        if trees and isinstance(asker, TokenTree):
-            nodes += (taken := asker.next_nodes(limit))
-            rows[asker], limit = len(taken), limit - len(taken)
-        else:
-            segments += (own := asker.next_segments(limit))
-            rows[asker] = sum(len(segment.layout.slots) for segment in own)
-            limit -= sum(len(segment.layout) for segment in own)
+    segments = []
+    for asker in askers:
+        segments += (own := asker.next_segments(limit))
+        rows[asker] = sum(len(segment.layout.slots) for segment in own)
+        limit -= sum(len(segment.layout) for segment in own)
         # Searches grow after they start. The later ones then wait, rather than all growing at once.
         if limit <= 0 or sum(served.cached for served in rows) > MOST_CACHED_SLOTS:
             break
+    return rows, decoder.network.run(Plan(segments))
 
-    with network.inferring():
-        if segments:
-            logits = network.run(Plan(segments)).float()
-        else:
-            logits = (plain_logits if decoder.method.stays_causal else queried_logits)(decoder, nodes).float()
-        # On a CPU, touching fresh memory for a second copy takes longer than the arithmetic.
-        logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
-        if bool(logprobs[:, 0].isnan().any()):
-            raise BothwaysError(NOT_A_NUMBER)
-        for asker, own_rows in zip(rows, logprobs.split([*rows.values()]), strict=True):
-            asker.record(own_rows)
+
+def _whole_texts(decoder: Decoder, trees: list[TokenTree], limit: int) -> tuple[dict[Asker, int], Tensor]:
+    """The same without a cache, where each node needs the whole text before it."""
+    rows: dict[Asker, int] = {}
+    nodes: list[Node] = []
+    for tree in trees:
+        nodes += (taken := tree.next_nodes(limit - len(nodes)))
+        rows[tree] = len(taken)
+        if len(nodes) == limit:
+            break
+    return rows, (plain_logits if decoder.method.stays_causal else queried_logits)(decoder, nodes)

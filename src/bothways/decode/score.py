@@ -43,7 +43,7 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
 
     decoder.expected_tokens += len(places) * effort.usual_tokens // 2
     left = yield from left_scores(decoder, tree, whole, spelled)
-    if decoder.sees_ahead and places:
+    if decoder.method.sees_ahead and places:
         for_words, for_spans = yield from given_length(decoder, whole, spelled, rows, spans)
     else:
         for_words = for_spans = yield from _two_sided(decoder, tree, whole, places, effort)
@@ -74,7 +74,7 @@ def score(decoder: Decoder, tree: TokenTree, passage: Passage, settings: ScoreSe
             )
             for start, end in spans
         ],
-        both_kind=None if settings.left_only else "given_length" if decoder.sees_ahead else "estimate",
+        both_kind=None if settings.left_only else "given_length" if decoder.method.sees_ahead else "estimate",
         windowed=len(spelled.tokens) >= decoder.window,
     )
 

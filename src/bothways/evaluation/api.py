@@ -6,14 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bothways import __version__
+from bothways import __version__, limits
 from bothways.corpus.sources import Corpus
 from bothways.errors import BothwaysError, suggest
 from bothways.evaluation.measured import Measured
 from bothways.report.messages import Messages
 from bothways.results import EvalResult
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
-from bothways.settings.checked import refuse_unknown
 from bothways.settings.evaluation import TEXT_TASKS, TextTaskSettings
 from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.tasks import TASKS
@@ -22,6 +21,8 @@ from bothways.tasks.sudoku import read_puzzles
 if TYPE_CHECKING:
     from bothways.decode.decoder import Decoder
     from bothways.language_model import LanguageModel
+
+HARNESS = "harness:"
 
 Data = str | Path | Sequence[str | Path] | None
 
@@ -62,7 +63,8 @@ def evaluate(
     "perplexity", "conditionals" and "mauve" read running text. Their options are the flags of
     `bothways eval`, such as length=128 or separator="<|endoftext|>".
 
-    "sudoku" has the model write each solution, and takes `generate`'s threshold, per_pass, block and cache.
+    "decoding" reads running text too, "sudoku" has the model write each solution, and "harness:NAME" is a
+    task of lm-evaluation-harness. These take `generate`'s threshold, per_pass, block and cache.
     """
     evaluation = prepared(task, data, limit, effort, options)
     from bothways.language_model import LanguageModel, load
@@ -72,16 +74,35 @@ def evaluate(
     )
 
 
+def options_of(task: str) -> list[str]:
+    """What a task takes, beside its data and a limit."""
+    if task in TEXT_TASKS:
+        return [*TextTaskSettings.setting_names(), *(DECODING if task == "decoding" else ())]
+    if task == "sudoku" or task.startswith(HARNESS):
+        return list(DECODING)
+    if task not in TASKS:
+        known = [*TASKS, *TEXT_TASKS, "sudoku", f"{HARNESS}NAME"]
+        raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
+    return []
+
+
+def require_harness() -> None:
+    if find_spec("lm_eval") is None:
+        raise BothwaysError(
+            "The harness is not installed; run `pip install lm-eval`, which is the extra [harness]."
+        )
+
+
 def prepared(task: str, data: Data, limit: int | None, effort: int, options: dict[str, Any]) -> Evaluation:
+    takes = options_of(task)
+    if others := [name for name in options if name not in takes]:
+        raise BothwaysError(f"{task} takes no {others[0]}{suggest(others[0], takes)}; drop it.")
     if task in TEXT_TASKS:
         return _on_text(task, {"data": data or (), "limit": limit, **options})
     if task == "sudoku":
         return _on_puzzles(_one_source(task, data) or "task:sudoku", limit, options)
-    if task not in TASKS:
-        known = [*TASKS, *TEXT_TASKS, "sudoku"]
-        raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
-    if options:
-        raise BothwaysError(f"{task} takes no {next(iter(options))}; drop it.")
+    if task.startswith(HARNESS):
+        return _in_harness(task, _one_source(task, data), limit, options)
     source = _one_source(task, data)
     chosen = TASKS[task]
     settings = FillSettings(n=max(chosen.metrics.values()), effort=effort)
@@ -103,7 +124,6 @@ def _one_source(task: str, data: Data) -> str | None:
 
 
 def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Evaluation:
-    refuse_unknown(options, DECODING, f"sudoku takes {', '.join(DECODING)}")
     settings = GenerateSettings(**options)
     puzzles, skipped = read_puzzles(source, limit)
 
@@ -116,9 +136,24 @@ def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Eval
     return Evaluation("sudoku", measure)
 
 
+def _in_harness(task: str, folder: str | None, limit: int | None, options: dict[str, Any]) -> Evaluation:
+    require_harness()
+    if limit is not None:
+        limits.check_range("limit", limit, 1, limits.EXAMPLES)
+    if folder is not None and not Path(folder).is_dir():
+        raise BothwaysError(f"{folder} is not a folder; for the harness, --data is a folder of task files.")
+    name, settings = task.removeprefix(HARNESS), GenerateSettings(**options)
+    from bothways.evaluation.harness import find_task, measure_harness
+
+    manager = find_task(name, folder)
+    return Evaluation(
+        task, lambda decoder, messages: measure_harness(name, manager, decoder, limit, settings, messages)
+    )
+
+
 def _on_text(task: str, values: dict[str, Any]) -> Evaluation:
-    refuse_unknown(values, TextTaskSettings.setting_names(), "`bothways eval --help` lists them")
-    settings = TextTaskSettings(**values)
+    settings = TextTaskSettings.picked_from(values)
+    writing = GenerateSettings(**{name: values[name] for name in DECODING if name in values})
     if task == "mauve" and find_spec("mauve") is None:
         raise BothwaysError(
             "MAUVE is not installed; run `pip install mauve-text`, which is the extra [mauve]."
@@ -128,6 +163,6 @@ def _on_text(task: str, values: dict[str, Any]) -> Evaluation:
     def measure(decoder: "Decoder", messages: Messages) -> Measured:
         from bothways.evaluation.text import measure_text
 
-        return measure_text(task, decoder, settings, has_prompts, messages)
+        return measure_text(task, decoder, settings, writing, has_prompts, messages)
 
     return Evaluation(task, measure)

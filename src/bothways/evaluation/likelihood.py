@@ -29,14 +29,15 @@ def perplexity(decoder: Decoder, windows: Iterable[Piece], seed: int, draws: int
 
     def job(number: int, window: Piece) -> Job[tuple[float, float, int, int]]:
         if isinstance(method, Denoising):
-            example, chance, bounds = (
-                decoder.example(window.tokens, window.prompt),
-                Random(f"{seed}:{number}"),
-                [],
-            )
+            example, bounds = decoder.example(window.tokens, window.prompt), []
+            chance = Random(f"{seed}:{number}")
             layouts = [method.bound(example, chance) for _ in range(draws)]
             yield [Layouts(layouts, lambda built, rows: bounds.append(float(built.logprob(rows))))]
             logprob, spread = fmean(bounds), variance(bounds) / draws
+        elif not method.stays_causal:
+            parts, layouts = [], method.likelihood(decoder.example(window.tokens, window.prompt))
+            yield [Layouts(layouts, lambda built, rows: parts.append(float(built.logprob(rows))))]
+            logprob, spread = math.fsum(parts), 0.0
         else:
             logprob, spread = math.fsum((yield from _left_to_right(decoder, window))), 0.0
         response = window.tokens[window.prompt :]
@@ -47,7 +48,7 @@ def perplexity(decoder: Decoder, windows: Iterable[Piece], seed: int, draws: int
     outcomes = [*map(unless_failed, run_jobs(decoder, (job(*numbered) for numbered in enumerate(windows))))]
     nats, spread, tokens, size = (math.fsum(column) for column in zip(*outcomes, strict=True))
     to_bits = 1 / math.log(2) / max(1, size)
-    metrics = {"perplexity": _exp(nats / tokens), "bits_per_byte": nats * to_bits}
+    metrics = {"perplexity": exp_of_mean(nats, tokens), "bits_per_byte": nats * to_bits}
     if not isinstance(method, Denoising):
         return Measured(metrics)
     error = math.sqrt(spread)
@@ -85,7 +86,7 @@ def conditionals(decoder: Decoder, windows: Iterable[Piece], seed: int) -> dict[
 
     for outcome in run_jobs(decoder, (job(*numbered) for numbered in enumerate(windows))):
         unless_failed(outcome)
-    return {name: _exp(nats[name] / count) for name, count in counts.items()}
+    return {name: exp_of_mean(nats[name], count) for name, count in counts.items()}
 
 
 def _left_to_right(decoder: Decoder, window: Piece) -> Job[list[float]]:
@@ -99,5 +100,5 @@ def _left_to_right(decoder: Decoder, window: Piece) -> Job[list[float]]:
     return [node.logprob - before.logprob for before, node in pairwise(path[prompt:])]
 
 
-def _exp(mean: float) -> float:
-    return math.exp(min(mean, LARGEST_EXPONENT))
+def exp_of_mean(nats: float, tokens: float) -> float:
+    return math.exp(min(nats / tokens, LARGEST_EXPONENT))

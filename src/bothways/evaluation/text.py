@@ -9,11 +9,13 @@ from bothways.corpus.packing import Piece, windows
 from bothways.corpus.sources import Corpus
 from bothways.decode.decoder import Decoder
 from bothways.errors import BothwaysError
+from bothways.evaluation.decoding import decoding
 from bothways.evaluation.likelihood import conditionals, perplexity
 from bothways.evaluation.measured import Measured
 from bothways.evaluation.samples import mauve
 from bothways.report.messages import Messages
 from bothways.settings.evaluation import TextTaskSettings
+from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.settings.training import DEFAULT_LENGTH, PROMPTED_LENGTH
 
 PERPLEXITY_LENGTH = 1024
@@ -21,7 +23,12 @@ FEWEST_FOR_MAUVE = 20  # it makes a cluster for each ten texts, and needs two
 
 
 def measure_text(
-    task: str, decoder: Decoder, settings: TextTaskSettings, has_prompts: bool, messages: Messages
+    task: str,
+    decoder: Decoder,
+    settings: TextTaskSettings,
+    writing: GenerateSettings,
+    has_prompts: bool,
+    messages: Messages,
 ) -> Measured:
     length = settings.length or _usual_length(task, decoder, has_prompts)
     if length >= decoder.window:
@@ -54,13 +61,16 @@ def measure_text(
             measured = perplexity(decoder, counted(), settings.seed, settings.draws)
         elif task == "conditionals":
             measured = Measured(conditionals(decoder, counted(), settings.seed))
+        elif task == "decoding":
+            own = {name: getattr(writing, name) for name in DECODING}
+            measured = Measured(decoding(decoder, counted(), writing), settings=own)
         else:
             measured = Measured(mauve(decoder, counted(), settings.seed, settings.judge))
     idle = {"judge": task != "mauve", "draws": not measured.bound}
     used = {
         name: value for name, value in asdict(replace(settings, length=length)).items() if not idle.get(name)
     }
-    return replace(measured, examples=total, skipped=corpus.tally.lines(), settings=used)
+    return replace(measured, examples=total, skipped=corpus.tally.lines(), settings=used | measured.settings)
 
 
 def _usual_length(task: str, decoder: Decoder, has_prompts: bool) -> int:

@@ -1,4 +1,4 @@
-"""The three ways to write. Each reads the text from `first` on, and writes until the index `end`."""
+"""The ways to write. Each reads the text from `first` on, and writes until the index `end`."""
 
 import torch
 from torch import Tensor
@@ -12,12 +12,24 @@ from bothways.model.cache import Cache
 from bothways.settings.generation import DEFAULT_BLOCK
 
 
-def left_to_right(decoder: Decoder, writing: Writing, first: int, end: int) -> Job[None]:
+def left_to_right(decoder: Decoder, writing: Writing, first: int, end: int, cache: Cache) -> Job[None]:
+    while writing.finish is None and len(writing.tokens) < end:
+        text = [decoder.vocabulary.bos, *writing.tokens[first:]]
+        positions = torch.arange(len(text))
+        running = positions[len(cache) :]
+        rows = yield from one_pass(
+            text[len(cache) :], running, running[:, None] >= positions, [len(running) - 1], cache
+        )
+        if writing.settings.cache == "none":
+            cache.truncate(0)
+        writing.commit([len(writing.tokens)], rows)
+
+
+def token_by_query(decoder: Decoder, writing: Writing, first: int, end: int) -> Job[None]:
+    """For a model that has no cache. The tree asks it in whatever way it needs."""
     tree = decoder.new_tree()
     node, found = tree.root.extend(writing.tokens[first:]), list[Tensor]()
     while writing.finish is None and len(writing.tokens) < end:
-        if writing.settings.cache == "none":
-            tree.forget()
         tree.read([node], lambda _, rows: found.append(rows))
         yield [tree]
         writing.commit([len(writing.tokens)], found.pop())
@@ -25,14 +37,11 @@ def left_to_right(decoder: Decoder, writing: Writing, first: int, end: int) -> J
         node.logprob = 0.0  # nothing reads it, and without one the tree would run its parent again
 
 
-def block_by_block(
-    decoder: Decoder, writing: Writing, first: int, end: int, size: int, shift: bool
-) -> Job[None]:
+def block_by_block(decoder: Decoder, writing: Writing, first: int, end: int, cache: Cache) -> Job[None]:
     """A finished block is cached by the first pass on the next one, so that caching costs no pass."""
-    special, cache = decoder.example([]), Cache()
-    after_clean = torch.empty(
-        0
-    )  # the last clean slot's prediction, which with a shift is a block's first token
+    special, size, shift = decoder.example([]), decoder.method.decoding.size, decoder.method.decoding.shift
+    # The last clean slot's prediction, which with a shift is a block's first token.
+    after_clean = torch.empty(0)
     while writing.finish is None and len(writing.tokens) < end:
         start = len(writing.tokens) // size * size
         block, clean = range(start, start + size), [special.bos, *writing.tokens[first:start]]
@@ -50,14 +59,14 @@ def block_by_block(
         writing.commit(open_indices, rows)
 
 
-def whole_canvas(decoder: Decoder, writing: Writing, first: int, end: int, shift: bool) -> Job[None]:
+def whole_canvas(decoder: Decoder, writing: Writing, first: int, end: int) -> Job[None]:
     """Every slot sees every other, masks included, and they are unmasked a block at a time.
 
     Any change moves every slot's keys, so no cache is exact. "prefix" keeps those before the block from its
     first pass, and "dual" those after it too.
     """
     special, kind, size = decoder.example([]), writing.settings.cache, writing.settings.block or DEFAULT_BLOCK
-    count = 1 + end - first
+    count, shift = 1 + end - first, decoder.method.decoding.shift
     while writing.finish is None and len(writing.tokens) < end:
         block = range(len(writing.tokens), min(len(writing.tokens) + size, end))
         cache, running = Cache() if writing.settings.is_approximate else None, range(count)

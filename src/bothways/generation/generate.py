@@ -1,6 +1,9 @@
 """From a prompt to its continuation, by the decoder that suits the model."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import TypeVar
 
 from bothways.corpus.prompts import chat_prompt
 from bothways.decode.batch import failing
@@ -8,11 +11,16 @@ from bothways.decode.chooser import seed_for
 from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job, run_jobs
 from bothways.errors import BothwaysError
-from bothways.generation.decoders import block_by_block, left_to_right, whole_canvas
+from bothways.generation import decoders
 from bothways.generation.writing import Watcher, Writing
-from bothways.methods import MLM, Block, Diffusion
+from bothways.model.cache import Cache
+from bothways.model.static import StaticCache
 from bothways.results import GenerateResult
 from bothways.settings.generation import GenerateSettings
+
+T = TypeVar("T")
+
+WORTH_UNPACKING = 32  # tokens, written one a pass
 
 
 def generate_all(
@@ -21,18 +29,77 @@ def generate_all(
     settings: GenerateSettings,
     watch: Watcher | None = None,
 ) -> Iterator[GenerateResult | BothwaysError]:
-    _check(decoder, settings)
+    check_settings(decoder, settings)
     jobs = (
         failing(p) if isinstance(p, BothwaysError) else _generate(decoder, p, settings, watch)
         for p in prompts
     )
-    return run_jobs(decoder, jobs)
+    return run_writing(decoder, jobs, settings)
+
+
+def run_writing(
+    decoder: Decoder, jobs: Iterator[Job[T]], settings: GenerateSettings
+) -> Iterator[T | BothwaysError]:
+    if settings.cache == "static":  # the compiled step has one row
+        for job in jobs:
+            yield from run_jobs(decoder, [job], packed=False)
+        return
+    ahead = list(islice(jobs, 2))
+    is_token_a_pass = (
+        len(ahead) == 1 and decoder.method.stays_causal and settings.max_tokens >= WORTH_UNPACKING
+    )
+    yield from run_jobs(decoder, chain(ahead, jobs), packed=not is_token_a_pass)
+
+
+def written(decoder: Decoder, writing: Writing) -> Job[bool]:
+    """Write to the end. Says whether the start of the text went out of view."""
+    decoding, network, first = decoder.method.decoding, decoder.network, 0
+    unit = decoding.size
+    room = max(unit, (decoder.window - 1) // unit * unit)
+    decoder.expected_tokens += writing.settings.max_tokens
+    with _cache(decoder, writing, 1 + min(room, writing.limit + unit)) as cache:
+        while writing.finish is None:
+            # A full window gives up its older half at once, so that a cache lasts.
+            if len(writing.tokens) >= first + room:
+                first = min(len(writing.tokens), len(writing.tokens) - room // 2 + unit - 1) // unit * unit
+            end = min(
+                writing.limit + 1, first + room
+            )  # a canvas keeps a mask to spare, for the text to end at
+            cache.truncate(0)
+            if decoding.kind == "canvas":
+                yield from decoders.whole_canvas(decoder, writing, first, end)
+            elif decoding.kind != "causal":
+                yield from decoders.block_by_block(decoder, writing, first, end, cache)
+            elif decoder.method.stays_causal and network.refusal is None:
+                yield from decoders.left_to_right(decoder, writing, first, end, cache)
+            else:
+                yield from decoders.token_by_query(decoder, writing, first, end)
+    return first > 0
+
+
+def check_settings(decoder: Decoder, settings: GenerateSettings) -> None:
+    """A switch that would do nothing is refused."""
+    kind = decoder.method.decoding.kind
+    if kind != "canvas" and (settings.is_approximate or settings.block is not None):
+        flag = "--block" if settings.block is not None else f"--cache {settings.cache}"
+        raise BothwaysError(f"{flag} is for a model with full attention, such as a diffusion run; drop it.")
+    if kind == "causal" and (settings.threshold is not None or (settings.per_pass or 1) > 1):
+        raise BothwaysError(
+            "This model writes one token a pass; for more, name a run of `bothways train block`."
+        )
+    has_exact_cache = kind != "canvas" and (kind != "causal" or decoder.method.stays_causal)
+    if settings.cache == "static" and (not has_exact_cache or decoder.network.refusal is not None):
+        raise BothwaysError("This model has no exact cache to make static; drop --cache.")
+    if settings.chat and not decoder.vocabulary.tokenizer.chat_template and decoder.record is None:
+        raise BothwaysError(
+            "This model has no chat template; drop --chat, or use an instruction-tuned model."
+        )
 
 
 def _generate(
     decoder: Decoder, prompt: str, settings: GenerateSettings, watch: Watcher | None
 ) -> Job[GenerateResult]:
-    vocabulary, method, context = decoder.vocabulary, decoder.method, decoder.network.context
+    vocabulary, context = decoder.vocabulary, decoder.network.context
     tokens = (
         chat_prompt(vocabulary, prompt, settings.system)
         if settings.chat
@@ -42,41 +109,25 @@ def _generate(
         raise BothwaysError(
             f"The prompt has {len(tokens):,} tokens and the model's context is {context:,}; shorten it."
         )
-    decoder.expected_tokens += settings.max_tokens
-    writing, first = Writing(vocabulary, tokens, settings, seed_for(prompt, settings.seed), watch), 0
-    unit = method.block_size if isinstance(method, Block) else 1
-    room = max(unit, (decoder.window - 1) // unit * unit)
-    while writing.finish is None:
-        # A full window gives up its older half at once, so that a cache lasts.
-        if len(writing.tokens) >= first + room:
-            first = min(len(writing.tokens), len(writing.tokens) - room // 2 + unit - 1) // unit * unit
-        end = min(writing.limit + 1, first + room)  # a canvas keeps a mask to spare, for the text to end at
-        if isinstance(method, Block):
-            yield from block_by_block(decoder, writing, first, end, unit, bool(method.shift))
-        elif isinstance(method, Diffusion | MLM):
-            yield from whole_canvas(
-                decoder, writing, first, end, isinstance(method, Diffusion) and bool(method.shift)
-            )
-        else:
-            yield from left_to_right(decoder, writing, first, end)
+    writing = Writing(vocabulary, tokens, settings, seed_for(prompt, settings.seed), watch)
+    windowed = yield from written(decoder, writing)
+    assert writing.finish is not None
     count = len(writing.tokens) - writing.start
     return GenerateResult(
-        prompt, writing.text, count, writing.passes, writing.finish, settings.is_approximate, first > 0
+        prompt, writing.text, count, writing.passes, writing.finish, settings.is_approximate, windowed
     )
 
 
-def _check(decoder: Decoder, settings: GenerateSettings) -> None:
-    """A switch that would do nothing is refused."""
-    has_canvas = isinstance(decoder.method, Diffusion | MLM)
-    if not has_canvas and (settings.is_approximate or settings.block is not None):
-        flag = "--block" if settings.block is not None else f"--cache {settings.cache}"
-        raise BothwaysError(f"{flag} is for a model with full attention, such as a diffusion run; drop it.")
-    is_parallel = settings.threshold is not None or (settings.per_pass or 1) > 1
-    if is_parallel and not (has_canvas or isinstance(decoder.method, Block)):
-        raise BothwaysError(
-            "This model writes one token a pass; for more, name a run of `bothways train block`."
-        )
-    if settings.chat and not decoder.vocabulary.tokenizer.chat_template and decoder.record is None:
-        raise BothwaysError(
-            "This model has no chat template; drop --chat, or use an instruction-tuned model."
-        )
+@contextmanager
+def _cache(decoder: Decoder, writing: Writing, slots: int) -> Iterator[Cache]:
+    if writing.settings.cache != "static":
+        yield Cache()
+        return
+    network = decoder.network
+    cache, network.spare_cache = network.spare_cache, None
+    if cache is None or cache.capacity < slots:
+        cache = StaticCache(slots, decoder.method.decoding.size)
+    try:
+        yield cache
+    finally:
+        network.spare_cache = cache

@@ -43,10 +43,18 @@ class Writing:
 
     def commit(self, indices: Sequence[int], logprobs: Tensor) -> None:
         """Take the surest of a pass's predictions [indices, vocabulary], which start at the first mask."""
+        self.ahead |= self._chosen(indices, logprobs)
+        self.passes += 1
+        while self.finish is None and len(self.tokens) in self.ahead:
+            self._append(self.ahead.pop(len(self.tokens)))
+        if self._watch is not None:
+            later = [] if self.finish else range(len(self.tokens), max([*indices, *self.ahead]) + 1)
+            self._watch(self._settled_text(), [self._spelled(self.ahead.get(index)) for index in later])
+
+    def _chosen(self, indices: Sequence[int], logprobs: Tensor) -> dict[int, int]:
         settings, ends = self.settings, self.vocabulary.ends
-        allowed = logprobs.index_fill(
-            1, _silent(self.vocabulary, logprobs.shape[1], logprobs.device), -torch.inf
-        )
+        silent = _silent(self.vocabulary, logprobs.shape[1], logprobs.device)
+        allowed = logprobs.index_fill(1, silent, -torch.inf)
         tokens = (allowed if settings.temperature == 0 else self._with_luck(allowed)).argmax(1)
         confidences = logprobs.gather(1, tokens[:, None])[:, 0].exp().tolist()
         # The end of the text is the easiest thing to be sure of, and would flood it from the right.
@@ -57,13 +65,7 @@ class Writing:
         )
         threshold = DEFAULT_THRESHOLD if settings.threshold is None else settings.threshold
         count = settings.per_pass or max(1, sum(-negative >= threshold for negative, _, _ in ranked))
-        self.ahead |= {index: token for _, index, token in ranked[:count]}
-        self.passes += 1
-        while self.finish is None and len(self.tokens) in self.ahead:
-            self._append(self.ahead.pop(len(self.tokens)))
-        if self._watch is not None:
-            later = [] if self.finish else range(len(self.tokens), max([*indices, *self.ahead]) + 1)
-            self._watch(self._settled_text(), [self._spelled(self.ahead.get(index)) for index in later])
+        return {index: token for _, index, token in ranked[:count]}
 
     def _append(self, token: int) -> None:
         if token in self.vocabulary.ends:

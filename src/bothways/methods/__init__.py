@@ -50,7 +50,7 @@ def described(method: Method) -> dict[str, Any]:
         for known in BUILT_IN
         if all(
             getattr(type(method), part, None) is getattr(known, part, None)
-            for part in ("query", "arranged", "stays_causal", "laid_out")
+            for part in ("query", "arranged", "stays_causal", "laid_out", "decoding")
         )
     )
     return {"name": method.name, "settings": asdict(method), "used_as": next(alike, None)}

@@ -29,6 +29,10 @@ class ACGPT(ConditionalMethod):
     def anchored(self) -> bool:
         return self.layout == "anchored"
 
+    @property
+    def sees_ahead(self) -> bool:
+        return True
+
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         given, others = self.draw(example, chance)
         return self.query(example, sorted(given), others)

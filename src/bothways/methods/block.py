@@ -10,7 +10,7 @@ from random import Random
 
 from bothways.layout import Layout, blocks
 from bothways.methods.denoising import Denoising
-from bothways.methods.method import Example
+from bothways.methods.method import Decoding, Example
 from bothways.settings.checked import within
 
 
@@ -24,6 +24,10 @@ class Block(Denoising):
     @property
     def overhang(self) -> int:
         return self.block_size - 1
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding("blocks", self.block_size, bool(self.shift))
 
     def stretches(self, example: Example) -> list[range]:
         size, length = self.block_size, len(example.tokens)

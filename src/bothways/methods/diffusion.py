@@ -9,7 +9,7 @@ from random import Random
 
 from bothways.layout import Layout, masked
 from bothways.methods.denoising import Denoising
-from bothways.methods.method import Example
+from bothways.methods.method import Decoding, Example
 from bothways.settings.checked import within
 
 
@@ -23,6 +23,10 @@ class Diffusion(Denoising):
     @property
     def overhang(self) -> int:
         return self.end_fill
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding("canvas", shift=bool(self.shift))
 
     def stretches(self, example: Example) -> list[range]:
         return [range(example.prompt, len(example.tokens))]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,15 @@ class Example:
     bos: int
     mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
     eos: int = NO_TARGET  # the last token, if the text ends here and is not merely cut
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Which of `generate`'s decoders suits a method."""
+
+    kind: Literal["causal", "blocks", "canvas"] = "causal"
+    size: int = 1  # of a block
+    shift: bool = False  # whether a token is predicted from the slot before it
 
 
 class Batch:
@@ -88,6 +97,15 @@ class Method(Checked, ABC):
         """How many positions past an example's end its layouts may reach."""
         return 0
 
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding()
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether it learns to predict a token from later ones, beyond its own block."""
+        return not self.stays_causal and self.decoding.kind in ("causal", "canvas")
+
     def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
         """Settle any setting that depends on the model, which `base` trained if it is a run."""
         return self
@@ -107,6 +125,10 @@ class Method(Checked, ABC):
         """
         whole = layout.conditional(example.tokens, set(given), example.bos)
         return [whole.keeping(slice(len(asked))).trimmed()]
+
+    def likelihood(self, example: Example) -> list[Layout]:
+        """Layouts whose log probabilities add up to the response's, exactly."""
+        return self.query(example, range(example.prompt), range(example.prompt, len(example.tokens)))
 
     def arranged(self, indices: Collection[int], chance: Random) -> list[int]:
         """The order in which it reads or predicts a set of tokens."""

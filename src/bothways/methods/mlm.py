@@ -10,7 +10,7 @@ from random import Random
 
 from bothways.layout import Layout, masked
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.method import Example
+from bothways.methods.method import Decoding, Example
 from bothways.settings.checked import within
 
 
@@ -22,6 +22,10 @@ class MLM(ConditionalMethod):
 
     # Ours: this share of examples is caught part-way through unmasking, as it will be when measured.
     partly_unmasked: float = within(0.5, 0, 1)
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding("canvas")
 
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         given, others = self.draw(example, chance)

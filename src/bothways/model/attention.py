@@ -18,12 +18,40 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from bothways.layout import Layout
 from bothways.model.cache import Cache
 from bothways.model.stack import Stack
+from bothways.model.static import StaticPlan
 
 NAME = "bothways"
 WORTH_GATHERING = 0.6
 
-# Called once a layer and layout with (layer, weights [heads, slots, seen], values [heads, seen, width]).
-Collector = Callable[[int, Tensor, Tensor], None]
+
+@dataclass(frozen=True)
+class Attending:
+    """What one layer's attention was given, for all the slots of a pass."""
+
+    query: Tensor  # [1, heads, slots, width]
+    key: Tensor  # [1, key heads, slots, width]
+    value: Tensor
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+    def weights(self, query: Tensor, key: Tensor, bias: Tensor) -> Tensor:
+        """[layouts, heads, slots, seen], from parts of its own queries and keys."""
+        scores = query * self.scale @ for_each_head(key, query).mT
+        if self.softcap is not None:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        scores = (scores + bias).to(torch.promote_types(scores.dtype, torch.float32))
+        if self.sinks is None:
+            return scores.softmax(-1)
+        # A sink is a learned score for looking at nothing: it takes weight and gives no value.
+        sink_column = self.sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sink_column], dim=-1).softmax(-1)[..., :-1]
+
+
+def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    sharers = query.shape[1] // shared.shape[1]
+    return shared if sharers == 1 else shared.repeat_interleave(sharers, dim=1)
 
 
 @dataclass
@@ -70,7 +98,8 @@ class Plan:
     """What the attention function needs to know about a pass. It travels as a forward keyword."""
 
     segments: Sequence[Segment]
-    collector: Collector | None = None
+    collector: Callable[[Attending], None] | None = None  # called once a layer
+    fused: bool = True  # the fused kernels have no second derivative
     windows: list[int | None] = field(default_factory=list)  # what each layer so far asked for
     _stacks: dict[torch.device, Stack | None] = field(default_factory=dict)
 
@@ -78,7 +107,8 @@ class Plan:
         """The layouts as one padded batch, where one large call beats a small one for each."""
         if device not in self._stacks:
             lengths = [len(segment.layout) for segment in self.segments]
-            pays = all(segment.cache is None for segment in self.segments) and Stack.pays(lengths, device)
+            is_uncached = all(segment.cache is None for segment in self.segments)
+            pays = is_uncached and Stack.pays(lengths, device, self.fused)
             self._stacks[device] = Stack(lengths, device) if pays else None
         return self._stacks[device]
 
@@ -90,7 +120,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    plan: Plan | None = None,
+    plan: Plan | StaticPlan | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -100,23 +130,30 @@ def attend(
 ) -> tuple[Tensor, None]:
     if plan is None:
         raise TypeError("forward keywords do not reach its attention layers")
-    layer = len(plan.windows)
-    plan.windows.append(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    fused = plan.collector is None and softcap is None and s_aux is None
+    given = Attending(query, key, value, scale, sliding_window, softcap, s_aux)
+    fused = softcap is None and s_aux is None and (isinstance(plan, StaticPlan) or plan.fused)
 
     def attended(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        if not fused:
+            return drop(given.weights(q, k, bias).to(v.dtype), dropout) @ for_each_head(v, q)
         # The CPU kernel shares key heads by itself; the others would fall back to a slow path.
-        if not (fused and q.is_cpu):
-            k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
-        if fused:
-            return scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale, enable_gqa=q.is_cpu)
-        weights = _weights(q @ k.mT * scale, bias, softcap, s_aux).to(v.dtype)
-        if plan.collector is not None:
-            plan.collector(layer, weights[0], v[0])
-        return drop(weights, dropout) @ v
+        if not q.is_cpu:
+            k, v = for_each_head(k, q), for_each_head(v, q)
+        return scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale, enable_gqa=q.is_cpu)
 
-    if plan.collector is None and (stack := plan.stack(query.device)) is not None:
+    if isinstance(plan, StaticPlan):
+        return attended(query, *plan.visible(key, value, sliding_window)).transpose(1, 2).contiguous(), None
+    layer = len(plan.windows)
+    plan.windows.append(sliding_window)
+    if plan.collector is not None:
+        plan.collector(given)
+    if len(plan.segments) == 1:  # decoding, in which each call costs more than its arithmetic
+        [only] = plan.segments
+        key, value = only.visible(layer, key, value)
+        output = attended(query, key, value, only.bias(sliding_window, query))
+        return output.transpose(1, 2).contiguous(), None
+    if (stack := plan.stack(query.device)) is not None:
         bias = stack.bias(sliding_window, (segment.bias(sliding_window, query) for segment in plan.segments))
         return stack.packed(attended(stack.padded(query), stack.padded(key), stack.padded(value), bias)), None
 
@@ -128,17 +165,6 @@ def attend(
         output = attended(q, k, v, segment.bias(sliding_window, q))
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
-
-
-def _weights(scores: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    scores = (scores + bias).to(torch.promote_types(scores.dtype, torch.float32))
-    if sinks is None:
-        return scores.softmax(-1)
-    # A sink is a learned score for looking at nothing: it takes weight and gives no value.
-    sink_column = sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
-    return torch.cat([scores, sink_column], dim=-1).softmax(-1)[..., :-1]
 
 
 def register() -> None:

@@ -19,7 +19,7 @@ class Cache:
         self._values: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return self.positions.shape[0]
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new keys and values after the cached ones, and return all of them."""
@@ -41,11 +41,14 @@ class Cache:
             stored[:, :, : len(slots)] = stored[:, :, index.to(stored.device)]
 
     def _append(self, store: dict[int, Tensor], layer: int, new: Tensor) -> Tensor:
-        start, end = len(self), len(self) + new.shape[2]
-        old = store.get(layer)
-        if old is None or old.shape[2] < end:
-            store[layer] = new.new_empty(1, new.shape[1], int(end * GROWTH), new.shape[3])
+        start, count, held = len(self), new.shape[2], store.get(layer)
+        if held is None or held.shape[2] < start + count:
+            old, held = held, self._room(new, start + count)
             if old is not None:
-                store[layer][:, :, :start] = old[:, :, :start]
-        store[layer][:, :, start:end] = new
-        return store[layer][:, :, :end]
+                held[:, :, :start] = old[:, :, :start]
+            store[layer] = held
+        held.narrow(2, start, count).copy_(new)
+        return held.narrow(2, 0, start + count)
+
+    def _room(self, like: Tensor, slots: int) -> Tensor:
+        return like.new_empty(1, like.shape[1], int(slots * GROWTH), like.shape[3])

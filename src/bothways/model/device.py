@@ -5,6 +5,7 @@ import torch
 from bothways.errors import BothwaysError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FOUR_BIT = "4bit"  # of the weights; the arithmetic is in the usual precision of the device
 
 
 def choose_device(name: str | None) -> torch.device:

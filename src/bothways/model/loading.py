@@ -2,31 +2,43 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
 from bothways.errors import BothwaysError, first_line
+from bothways.model.published import Published, recognised, unknown_variant
 from bothways.model.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
+FOUR_BIT_DEVICES = ("cuda",)
 
-def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+
+def load_pretrained(
+    name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False, attention: str | None = None
+) -> tuple[Any, Any, Published | None]:
+    """The last is what we know of a diffusion checkpoint from elsewhere, if it is one."""
     _check_weights(Path(name))
-    model, tokenizer = _from_anywhere(
-        name, lambda **options: (_model(name, dtype, options), _tokenizer(name, options))
-    )
-    return model.to(device), tokenizer
+    placement = _placement(device, dtype, four_bit)
+
+    def read(**options: bool) -> tuple[Any, Any, Published | None]:
+        known = recognised(name, attention, options)
+        tokenizer = _tokenizer(name, options, known)
+        return _model(name, placement | options, known), tokenizer, known
+
+    return _from_anywhere(name, read)
 
 
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    return _from_anywhere(str(folder), lambda **options: _model(str(folder), dtype, options)).to(device)
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Any:
+    placement = _placement(device, dtype, four_bit)
+    return _from_anywhere(str(folder), lambda **options: _model(str(folder), placement | options))
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -36,13 +48,30 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def load_vocabulary(name: str) -> Vocabulary:
-    return _from_anywhere(
-        name,
-        lambda **options: Vocabulary(
-            _tokenizer(name, options),
-            AutoConfig.from_pretrained(name, **options).get_text_config(decoder=True),
-        ),
+    def read(**options: bool) -> Vocabulary:
+        known = recognised(name, None, options)
+        config = AutoConfig.from_pretrained(name, **options) if known is None else known.config
+        return Vocabulary(_tokenizer(name, options, known), config.get_text_config(decoder=True))
+
+    return _from_anywhere(name, read)
+
+
+def _placement(device: torch.device, dtype: torch.dtype, four_bit: bool) -> dict[str, Any]:
+    """Each tensor goes from its shard straight to the device, so the whole model is never in memory twice."""
+    placement: dict[str, Any] = {"dtype": dtype} | ({} if device.type == "cpu" else {"device_map": device})
+    if not four_bit:
+        return placement
+    if device.type not in FOUR_BIT_DEVICES:
+        raise BothwaysError("4-bit weights need a CUDA device; use another --dtype, or --tuning lora.")
+    if find_spec("bitsandbytes") is None:
+        raise BothwaysError("4-bit weights need bitsandbytes; run `pip install bitsandbytes`.")
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
     )
+    return placement | {"quantization_config": quantization, "device_map": device}
 
 
 def _from_anywhere(name: str, read: Callable[..., T]) -> T:
@@ -69,11 +98,16 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
     return read_once(is_local=False)
 
 
-def _model(name: str, dtype: torch.dtype, options: dict[str, bool]) -> Any:
+def _model(name: str, options: dict[str, Any], known: Published | None = None) -> Any:
     safe = {"use_safetensors": True} if Path(name).is_dir() else {}
+    as_stock = {} if known is None else {"config": known.config, "key_mapping": known.renames or None}
     model, report = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, output_loading_info=True, **options, **safe
+        name, output_loading_info=True, **options, **safe, **as_stock
     )
+    if known is not None:
+        if extra := sorted(report["unexpected_keys"]):
+            raise unknown_variant(name, f"it has the weight {extra[0]}")
+        model._weight_conversions = []  # or saving would bring the old names back, under a stock config
     if missing := sorted(report["missing_keys"]):
         raise BothwaysError(
             f"{name} lacks the weights of a causal language model, such as {missing[0]}; "
@@ -82,8 +116,11 @@ def _model(name: str, dtype: torch.dtype, options: dict[str, bool]) -> Any:
     return model.eval()
 
 
-def _tokenizer(name: str, options: dict[str, bool]) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+def _tokenizer(name: str, options: dict[str, bool], known: Published | None = None) -> Any:
+    if known is None:
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    else:
+        tokenizer = known.tokenizer(name, options)
     # Without tokenizer files, transformers builds an empty tokenizer rather than failing.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise BothwaysError(f"{name} has no tokenizer; save one there with tokenizer.save_pretrained().")

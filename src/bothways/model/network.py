@@ -12,6 +12,8 @@ from torch import Tensor
 from bothways.errors import BothwaysError
 from bothways.model import attention
 from bothways.model.attention import Plan
+from bothways.model.packing import arrange_linear_layers
+from bothways.model.static import StaticCache
 
 NOT_A_NUMBER = "The model's output is not a number; use --dtype float32, or check its weights."
 
@@ -30,7 +32,11 @@ class Network:
         self.context = _context_length(self.config)
         self.refusal: str | None = None  # why layouts cannot run here, if the load-time check says so
         self.tokens_run = 0
-        self._modules = list(model.modules())
+        self.is_ours = False  # whether we loaded the model, and so may change its layers
+        self.spare_cache: StaticCache | None = None  # a compiled step is tied to its buffers
+        self._is_packed: bool | None = None
+        # Linear layers have no dropout, and holding them would keep those that get replaced.
+        self._modules = [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]
         unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
 
@@ -42,6 +48,11 @@ class Network:
     @property
     def vocabulary_size(self) -> int:
         return int(self.config.vocab_size)
+
+    def arrange_weights(self, packed: bool) -> None:
+        if self.is_ours and packed != self._is_packed:
+            arrange_linear_layers(self.model, packed)
+            self._is_packed = packed
 
     def require_layouts(self) -> None:
         if self.refusal is not None:
@@ -57,17 +68,20 @@ class Network:
         positions = torch.cat([layout.positions for layout in layouts])
         if self.context is not None and int(positions.max()) >= self.context:
             raise BothwaysError(f"The model's context is {self.context:,} tokens; use a shorter text.")
-        wanted = [
-            torch.zeros(len(layout), dtype=torch.bool).index_fill_(0, layout.slots, True)
-            for layout in layouts
-        ]
         with self.obeying_layouts():
-            logits = self._logits(
-                torch.cat([layout.tokens for layout in layouts])[None],
-                torch.cat(wanted)[None],
-                position_ids=positions[None].to(self.device),
-                plan=plan,
-            )
+            if isinstance(cache := plan.segments[0].cache, StaticCache) and cache.steps(layouts[0]):
+                logits = cache.step(self.model, layouts[0])
+            else:
+                wanted = [
+                    torch.zeros(len(layout), dtype=torch.bool).index_fill_(0, layout.slots, True)
+                    for layout in layouts
+                ]
+                logits = self._logits(
+                    torch.cat([layout.tokens for layout in layouts])[None],
+                    torch.cat(wanted)[None],
+                    position_ids=positions[None].to(self.device),
+                    plan=plan,
+                )
         for segment in plan.segments:
             if segment.cache is not None:
                 segment.cache.commit(segment.layout.positions)

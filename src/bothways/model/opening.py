@@ -9,9 +9,10 @@ import torch
 from bothways.errors import BothwaysError
 from bothways.model.loading import load_model, load_pretrained, load_tokenizer, load_vocabulary, quiet
 from bothways.model.mask import grow_embeddings
+from bothways.model.published import split_attention
 from bothways.model.vocabulary import Vocabulary
-from bothways.runs.folder import Checkpoint, RunFolder
-from bothways.runs.record import IN_AN_EXPORT, Record
+from bothways.runs.folder import Checkpoint, RunFolder, stored_record
+from bothways.runs.record import Record
 from bothways.settings.training import FRESH_RATES
 
 
@@ -23,29 +24,37 @@ class Opened:
     source: str  # what will give these same weights later, even if their run trains on
 
 
-def open_model(name: str, device: torch.device, dtype: torch.dtype) -> Opened:
-    """An adapter comes back merged into its base."""
+def open_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Opened:
+    """An adapter comes back merged into its base, unless rounding to four bits would lose it."""
     path = Path(name)
     if name in FRESH_RATES and not path.is_dir():
         raise BothwaysError(f"{name} is a size of untrained model; train it, and name its run folder.")
     if (run := RunFolder.holding(path)) is None:
-        record = Record.read(path / IN_AN_EXPORT) if (path / IN_AN_EXPORT).is_file() else None
-        source = str(path.resolve()) if path.is_dir() else name
-        return Opened(*load_pretrained(name, device, dtype), record, source)
+        return _open_pretrained(name, device, dtype, four_bit)
     record, checkpoint = run.record(), run.checkpoint_to_use(path)
-    model = open_checkpoint(run, checkpoint, device, dtype)
-    merged = model.merge_and_unload().requires_grad_() if record.is_adapter else model
+    model = open_checkpoint(run, checkpoint, device, dtype, four_bit)
+    merged = model.merge_and_unload().requires_grad_() if record.is_adapter and not four_bit else model
     return Opened(merged.eval(), load_tokenizer(run.tokenizer_folder), record, str(checkpoint.path.resolve()))
 
 
-def open_checkpoint(run: RunFolder, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+def _open_pretrained(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool) -> Opened:
+    place, attention = split_attention(name)
+    model, tokenizer, known = load_pretrained(place, device, dtype, four_bit, attention)
+    record = stored_record(Path(place)) if known is None else known.record(tokenizer)
+    source = str(Path(place).resolve()) if Path(place).is_dir() else place
+    return Opened(model, tokenizer, record, source + name.removeprefix(place))
+
+
+def open_checkpoint(
+    run: RunFolder, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, four_bit: bool = False
+) -> Any:
     """The model as it was in training."""
     record = run.record()
     if not record.is_adapter:
-        return load_model(checkpoint.path, device, dtype)
+        return load_model(checkpoint.path, device, dtype, four_bit)
     from peft import PeftModel  # it takes a second to import, and most commands do without
 
-    base = open_model(record.find_base(run.path), device, dtype).model
+    base = open_model(record.find_base(run.path), device, dtype, four_bit).model
     grow_embeddings(base, record.embedding_rows)
     try:
         with quiet():
@@ -61,5 +70,5 @@ def open_checkpoint(run: RunFolder, checkpoint: Checkpoint, device: torch.device
 def open_vocabulary(name: str) -> Vocabulary:
     """A model's tokens, without its weights."""
     if (run := RunFolder.holding(Path(name))) is None:
-        return load_vocabulary(name)
+        return load_vocabulary(split_attention(name)[0])
     return load_vocabulary(str(run.tokenizer_folder))

@@ -2,24 +2,45 @@
 
 A search runs many passes of 4 to 50 tokens. At those sizes PyTorch's default kernel spends most of
 its time rearranging the weights, so oneDNN's layout, made once, halves a pass. It is still float32.
+At one token a pass the plain layout is a quarter faster, so weights can go back to it.
 """
 
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+FEW_ROWS = 32
 TYPICAL_ROWS = 64
 SMALLEST_WEIGHT = 2**16  # below this the call itself costs more than the product
+
+
+class PlainLinear(nn.Linear):
+    """With the weights as the left operand, a product of few rows does not rearrange them."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if not 1 < len(rows) <= FEW_ROWS:
+            return nn.functional.linear(inputs, self.weight, self.bias)
+        outputs = (self.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+        return outputs if self.bias is None else outputs + self.bias
 
 
 class PackedLinear(nn.Module):
     """Stands in for a Linear layer in inference. It has no gradient and cannot be saved."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, is_tied: bool) -> None:
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
         self.bias = linear.bias
+        self._tied = linear.weight if is_tied else None
+
+    def plain(self) -> PlainLinear:
+        linear = PlainLinear(self.packed.shape[1], self.packed.shape[0], bias=False, device="meta")
+        linear.weight = nn.Parameter(self.weight) if self._tied is None else self._tied
+        linear.bias = self.bias
+        return linear
 
     @property
     def weight(self) -> Tensor:
@@ -42,16 +63,25 @@ class PackedLinear(nn.Module):
         return outputs
 
 
-def pack_linear_layers(model: nn.Module) -> None:
-    """This changes the model for good, so it is only for one that we loaded ourselves."""
+def arrange_linear_layers(model: Any, packed: bool) -> None:
+    """This replaces the model's layers, so it is only for one that we loaded ourselves."""
     if not _is_supported():
         return
-    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear)]:
-        # One layer at a time, so that each dense weight is freed before the next is copied.
-        for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
-            weight = getattr(parent, name).weight
-            if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT:
-                setattr(parent, name, PackedLinear(getattr(parent, name)).eval())
+    embeddings = model.get_input_embeddings().weight
+    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear | PackedLinear)]:
+        # One layer at a time, so that each weight is freed before the next is copied.
+        for name in [name for name, _ in parent.named_children()]:
+            child = getattr(parent, name)
+            if type(child) is PackedLinear and not packed:
+                setattr(parent, name, child.plain().eval())
+            elif type(child) in (nn.Linear, PlainLinear) and _is_worth_it(child.weight):
+                child.__class__ = PlainLinear
+                if packed:
+                    setattr(parent, name, PackedLinear(child, child.weight is embeddings).eval())
+
+
+def _is_worth_it(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
 
 
 def _is_supported() -> bool:

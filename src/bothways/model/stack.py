@@ -20,11 +20,11 @@ class Stack:
         self._biases: dict[int | None, Tensor] = {}
 
     @staticmethod
-    def pays(lengths: Sequence[int], device: torch.device) -> bool:
+    def pays(lengths: Sequence[int], device: torch.device, fused: bool) -> bool:
         return (
             len(lengths) >= FEWEST_LAYOUTS
             and len(lengths) * max(lengths) <= MOST_PADDING * sum(lengths)
-            and (device.type != "cpu" or max(lengths) <= LONGEST_ON_CPU)
+            and (device.type != "cpu" or not fused or max(lengths) <= LONGEST_ON_CPU)
         )
 
     def padded(self, packed: Tensor) -> Tensor:

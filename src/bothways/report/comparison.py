@@ -1,5 +1,6 @@
 """A comparison as terminal tables, and as one HTML page with its plots inside it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from bothways.report import html
+from bothways.report import charts, html
 from bothways.report.text import duration, figure, visible, without_future
 
 if TYPE_CHECKING:
@@ -18,8 +19,9 @@ HOW_TO_READ = (
     "Each figure is a mean over seeds, with their standard deviation. A change is against {baseline} on the "
     "same seeds, with a 95% interval; the held-out text is fixed, so the interval does not cover another "
     "choice of it. Where the baseline never trained on the future, a figure with the future is set against "
-    "the baseline's without it. Lower is better, except for MAUVE."
+    "the baseline's without it. A change in a perplexity or a speed is relative; any other is a difference."
 )
+RELATIVE = re.compile("perplexity|unconditional|future|_per_|passes")
 STYLE = """<style>
 .bothways h2 { margin: 1.6em 0 0; font-size: 1.2em; overflow-wrap: anywhere }
 .bothways p { line-height: 1.5 }
@@ -40,7 +42,11 @@ class _Group:
 
     @property
     def metrics(self) -> list[str]:
-        return list(self.rows[0]["metrics"])
+        return list(dict.fromkeys(name for row in self.rows for name in row["metrics"]))
+
+    @property
+    def runs_by_name(self) -> dict[str, list[dict[str, Any]]]:
+        return {row["name"]: [run for run in self.runs if run["name"] == row["name"]] for row in self.rows}
 
 
 def tables(result: "CompareResult") -> RenderableType:
@@ -57,10 +63,15 @@ def tables(result: "CompareResult") -> RenderableType:
                 "95% interval",
             ]
             table = _table(metric, headings)
-            for row in group.rows:
+            for row in (row for row in group.rows if metric in row["metrics"]):
                 own, twin = row["metrics"][metric], row["metrics"].get(without_future(metric))
                 cells = [figure(own["mean"]), _deviation(own), *([figure(twin["mean"])] if twin else [])]
-                table.add_row(Text(visible(row["name"])), *cells, *map(Text, _change(own)))
+                table.add_row(Text(visible(row["name"])), *cells, *map(Text, _change(metric, own)))
+            parts += [table, Text()]
+        if decodings := charts.decoding_rows(group.runs_by_name):
+            table = _table("decoding", [*decodings[0][1]])
+            for label, means in decodings:
+                table.add_row(Text(visible(label)), *map(figure, means.values()))
             parts += [table, Text()]
         table = _table("cost", list(_costs(group.rows[0])))
         for row in group.rows:
@@ -76,8 +87,6 @@ def page(result: "CompareResult") -> str:
 
 
 def body(result: "CompareResult") -> str:
-    from bothways.report import plots
-
     words = [result.description, *result.notes, HOW_TO_READ.format(baseline=result.baseline)]
     parts = [
         STYLE,
@@ -85,31 +94,18 @@ def body(result: "CompareResult") -> str:
         *(f"<p>{html.escaped(text)}</p>" for text in words if text),
     ]
     for group in _groups(result):
-        by_name = {
-            row["name"]: [run for run in group.runs if run["name"] == row["name"]] for row in group.rows
-        }
         metrics = [
-            (row["name"], [_cell(row["metrics"][name]) for name in group.metrics]) for row in group.rows
+            (row["name"], [_cell(name, row["metrics"].get(name)) for name in group.metrics])
+            for row in group.rows
         ]
         costs = [(row["name"], list(_costs(row).values())) for row in group.rows]
-        panels = {
-            metric: {name: [run["metrics"][metric] for run in runs] for name, runs in by_name.items()}
-            for metric in group.metrics
-        }
-        lines = {
-            name: [([x for x, _ in run["curve"]], [y for _, y in run["curve"]]) for run in runs]
-            for name, runs in by_name.items()
-            if runs[0]["curve"]
-        }
-        parts += [
-            f"<h2>{html.escaped(group.heading)}</h2>",
-            _html_table(group.metrics, metrics),
-            f'<img alt="Each metric by method, a dot for each seed" src="{plots.dots(panels)}">',
-            _html_table(list(_costs(group.rows[0])), costs),
-        ]
-        if lines:
-            address = plots.curves(lines, "tokens of text", "training loss (each method's own)")
-            parts.append(f'<img alt="Training loss against tokens" src="{address}">')
+        parts += [f"<h2>{html.escaped(group.heading)}</h2>", _html_table(group.metrics, metrics)]
+        if decodings := charts.decoding_rows(group.runs_by_name):
+            cells = [(label, [*map(figure, means.values())]) for label, means in decodings]
+            parts.append(_html_table([*decodings[0][1]], cells))
+        parts.append(_html_table(list(_costs(group.rows[0])), costs))
+        pictures = charts.pictures(group.runs_by_name, group.metrics)
+        parts += [f'<img alt="{html.escaped(caption)}" src="{address}">' for caption, address in pictures]
     return "\n".join(parts)
 
 
@@ -128,12 +124,17 @@ def _deviation(metric: dict[str, Any]) -> str:
     )
 
 
-def _change(metric: dict[str, Any]) -> tuple[str, str]:
-    if (change := metric["change"]) is None:
+def _against_baseline(name: str, metric: dict[str, Any]) -> dict[str, float] | None:
+    found: dict[str, float] | None = metric["change"] if RELATIVE.search(name) else metric.get("difference")
+    return found
+
+
+def _change(name: str, metric: dict[str, Any]) -> tuple[str, str]:
+    if (change := _against_baseline(name, metric)) is None:
         return "", ""
-    return f"{change['mean']:+.1%}", "" if change[
-        "low"
-    ] is None else f"[{change['low']:+.1%}, {change['high']:+.1%}]"
+    form = "+.1%" if RELATIVE.search(name) else "+.3f"
+    interval = "" if change["low"] is None else f"[{change['low']:{form}}, {change['high']:{form}}]"
+    return f"{change['mean']:{form}}", interval
 
 
 def _costs(row: dict[str, Any]) -> dict[str, str]:
@@ -154,8 +155,10 @@ def _table(title: str, headings: list[str]) -> Table:
     )
 
 
-def _cell(metric: dict[str, Any]) -> str:
-    change, (mean, interval) = metric["change"], _change(metric)
+def _cell(name: str, metric: dict[str, Any] | None) -> str:
+    if metric is None:
+        return ""
+    change, (mean, interval) = _against_baseline(name, metric), _change(name, metric)
     is_clear = change is not None and change["low"] is not None and change["low"] * change["high"] > 0
     spread = f" <small>± {_deviation(metric)}</small>" if metric["deviation"] is not None else ""
     emphasis = ' class="clear"' if is_clear else ""

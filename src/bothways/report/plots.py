@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +32,39 @@ def loss_plot(entries: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path)
 
 
-def curves(lines: Mapping[str, Sequence[Line]], x_label: str, y_label: str) -> str:
+@dataclass(frozen=True)
+class Panel:
     """A colour for each name, and a line for each of its seeds."""
-    figure, [axes] = _figure(1, 7.5, 3.8)
-    handles = []
-    for index, seeds in enumerate(lines.values()):
-        drawn = [
-            axes.plot(*line, color=_colour(index), linewidth=1.1, marker=".", markersize=3) for line in seeds
-        ]
-        handles.append(drawn[0][0])
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.legend(handles, map(_plain, lines), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    return _data_address(figure)
+
+    lines: Mapping[str, Sequence[Line]]
+    x_label: str
+    y_label: str
+    log_x: bool = False
+    log_y: bool = False
+    joined: bool = True
 
 
-def dots(panels: Mapping[str, Mapping[str, Sequence[float]]], columns: int = 4) -> str:
+def curves(panels: Sequence[Panel], columns: int = 3) -> Figure:
+    names = list(dict.fromkeys(name for panel in panels for name in panel.lines))
+    columns = min(columns, len(panels))
+    figure, grid = _figure(len(panels), 2.2 + 3.8 * columns, 3.4 * -(-len(panels) // columns), columns)
+    handles = {}
+    for axes, panel in zip(grid, panels, strict=True):
+        for name, seeds in panel.lines.items():
+            for xs, ys in seeds:
+                style: dict[str, Any] = {
+                    "linewidth": 1.1 * panel.joined,
+                    "marker": "o",
+                    "markersize": 4 if len(xs) < 20 else 1.5,
+                }
+                [handles[name]] = axes.plot(xs, ys, color=_colour(names.index(name)), **style)
+        axes.set(xlabel=_plain(panel.x_label), ylabel=_plain(panel.y_label))
+        axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
+    figure.legend(handles.values(), map(_plain, handles), frameon=False, loc="outside right upper")
+    return figure
+
+
+def dots(panels: Mapping[str, Mapping[str, Sequence[float]]], columns: int = 4) -> Figure:
     """A panel for each metric and a row for each name, with a dot for each seed."""
     names = list(dict.fromkeys(name for values in panels.values() for name in values))
     columns = min(columns, len(panels))
@@ -59,7 +78,7 @@ def dots(panels: Mapping[str, Mapping[str, Sequence[float]]], columns: int = 4) 
         axes.set_yticks(range(len(names)), labels)
         axes.set_ylim(len(names) - 0.5, -0.5)
         axes.set_title(_plain(title), fontsize=10)
-    return _data_address(figure)
+    return figure
 
 
 def _figure(count: int, width: float, height: float, columns: int = 1) -> tuple[Figure, list[Axes]]:
@@ -81,7 +100,7 @@ def _plain(label: str) -> str:
     return visible(label).replace("$", r"\$")
 
 
-def _data_address(figure: Figure) -> str:
+def data_address(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png")
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -11,7 +11,7 @@ from typing import Any
 
 from bothways.errors import BothwaysError
 from bothways.runs import storage
-from bothways.runs.record import IN_A_RUN, OWN_BASE, Record
+from bothways.runs.record import IN_A_RUN, IN_AN_EXPORT, OWN_BASE, Record
 
 FORMAT = 1
 STATE = "state.json"
@@ -40,18 +40,24 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.path.name.removeprefix("step-"))
 
-    def verified_state(self, with_optimizer: bool = True) -> State:
-        stored = storage.read_versioned(self.path / STATE, FORMAT)
-        if not {"files", *State.__dataclass_fields__} <= stored.keys():
-            raise BothwaysError(f"{self.path / STATE} is damaged (it lacks a field); restore it from a copy.")
-        for name, expected in stored["files"].items():
+    def state(self) -> State:
+        stored = self._stored()
+        return State(**{name: stored[name] for name in State.__dataclass_fields__})
+
+    def verify(self, with_optimizer: bool = True) -> None:
+        for name, expected in self._stored()["files"].items():
             file = self.path / name
             if (with_optimizer or name != OPTIMIZER) and not (
                 file.is_file() and storage.checksum(file) == expected
             ):
                 cause = "its checksum is wrong" if file.is_file() else "it is missing"
                 raise BothwaysError(f"{file} is damaged ({cause}); restore it from a copy.")
-        return State(**{name: stored[name] for name in State.__dataclass_fields__})
+
+    def _stored(self) -> dict[str, Any]:
+        stored = storage.read_versioned(self.path / STATE, FORMAT)
+        if not {"files", *State.__dataclass_fields__} <= stored.keys():
+            raise BothwaysError(f"{self.path / STATE} is damaged (it lacks a field); restore it from a copy.")
+        return stored
 
 
 @dataclass(frozen=True)
@@ -89,18 +95,22 @@ class RunFolder:
         found = (path for path in self.path.glob("checkpoints/*") if CHECKPOINT_NAME.fullmatch(path.name))
         return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
-    def checkpoint_to_use(self, named: Path) -> Checkpoint:
-        """The one that `named` is, or the newest. Using an older one instead is the user's decision."""
+    def checkpoint_named(self, named: Path) -> Checkpoint:
+        """The one that `named` is, or the newest."""
         checkpoints = self.checkpoints()
         if not checkpoints or not named.is_dir():
             raise BothwaysError(f"{named} has no checkpoint; train it, or go on with --resume.")
-        chosen = checkpoints[0] if named == self.path else Checkpoint(named)
+        return checkpoints[0] if named == self.path else Checkpoint(named)
+
+    def checkpoint_to_use(self, named: Path) -> Checkpoint:
+        """The same, if it is whole. Using an older one instead is the user's decision."""
+        chosen = self.checkpoint_named(named)
         try:
-            chosen.verified_state(with_optimizer=False)
+            chosen.verify(with_optimizer=False)
         except storage.NewerFormatError:
             raise
         except BothwaysError as error:
-            older = [checkpoint.path for checkpoint in checkpoints if checkpoint.step < chosen.step]
+            older = [checkpoint.path for checkpoint in self.checkpoints() if checkpoint.step < chosen.step]
             advice = f", or name {older[0]}." if older else "."
             raise BothwaysError(str(error).removesuffix(".") + advice) from None
         return chosen
@@ -110,7 +120,7 @@ class RunFolder:
         damaged: dict[Checkpoint, BothwaysError] = {}
         for checkpoint in self.checkpoints():
             try:
-                checkpoint.verified_state()
+                checkpoint.verify()
             except storage.NewerFormatError:
                 raise
             except BothwaysError as error:
@@ -166,3 +176,10 @@ class RunFolder:
     def forget_metrics_after(self, step: int) -> None:
         kept = (json.dumps(entry) + "\n" for entry in self.metrics() if entry["step"] <= step)
         storage.write_text(self.metrics_file, "".join(kept))
+
+
+def stored_record(path: Path) -> Record | None:
+    """Of a run, one of its checkpoints, or an export."""
+    if (run := RunFolder.holding(path)) is not None:
+        return run.record()
+    return Record.read(path / IN_AN_EXPORT) if (path / IN_AN_EXPORT).is_file() else None

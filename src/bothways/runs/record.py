@@ -44,7 +44,7 @@ class Record:
 
     @property
     def is_adapter(self) -> bool:
-        return bool(self.settings["tuning"] == "lora")
+        return self.settings["tuning"] in ("lora", "qlora")
 
     def find_base(self, run: Path) -> str:
         if (run / OWN_BASE).is_dir():

@@ -6,7 +6,7 @@ from bothways import limits
 from bothways.settings.checked import within
 from bothways.settings.training import DataSettings
 
-TEXT_TASKS = ("perplexity", "conditionals", "mauve")
+TEXT_TASKS = ("perplexity", "conditionals", "mauve", "decoding")
 DEFAULT_JUDGE = "openai-community/gpt2-large"  # the default of the mauve-text package
 
 

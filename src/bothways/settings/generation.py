@@ -11,7 +11,7 @@ from bothways.settings.checked import Checked, within
 DEFAULT_THRESHOLD = 0.9
 DEFAULT_BLOCK = 32
 DECODING = ("threshold", "per_pass", "block", "cache")  # the settings that a task may vary
-CacheKind = Literal["exact", "none", "prefix", "dual"]
+CacheKind = Literal["exact", "static", "none", "prefix", "dual"]
 
 
 class GenerateOptions(TypedDict, total=False):

@@ -10,14 +10,14 @@ from bothways.settings.decoding import DEFAULT_MODEL
 
 DEFAULT_LENGTH = 64
 PROMPTED_LENGTH = 512  # a prompt and its response must fit in one row, which running text need not
-Tuning = Literal["lora", "full"]
+Tuning = Literal["lora", "qlora", "full"]
 Precision = Literal["float32", "bfloat16", "float16"]
 Schedule = Literal["linear", "cosine", "constant"]
 Part = Literal["all", "train", "test"]
 
 # Sizes of model that start from random weights, and the learning rate of each.
 FRESH_RATES = {"tiny": 4e-3, "small": 2e-3, "150m": 6e-4}
-PRETRAINED_RATES = {"lora": 2e-3, "full": 3e-5}
+PRETRAINED_RATES = {"lora": 2e-3, "qlora": 2e-4, "full": 3e-5}
 
 BUDGETS = ("steps", "minutes", "tokens", "epochs")
 # A resumed run may change these. None of them changes the model's shape or the order of the data.
@@ -93,7 +93,7 @@ class TrainSettings(DataSettings):
         super().__post_init__()
         if len(given := [name for name in BUDGETS if getattr(self, name) is not None]) > 1:
             raise BothwaysError(f"There is both --{given[0]} and --{given[1]}; give one budget.")
-        if self.is_fresh and self.tuning == "lora":
+        if self.is_fresh and self.is_adapter:
             raise BothwaysError(
                 f"{self.model} starts from random weights, which LoRA would freeze; drop --tuning."
             )
@@ -106,6 +106,8 @@ class TrainSettings(DataSettings):
                 f"A batch of {self.batch_size} rows cannot be split into {self.accumulation} parts; "
                 "lower --accumulation, or raise --batch-size."
             )
+        if self.fsdp and self.tuning == "qlora":
+            raise BothwaysError("--fsdp cannot shard 4-bit weights; drop it, or use --tuning lora.")
         if self.fsdp and self.precision == "float16":
             raise BothwaysError("--fsdp does not scale float16 gradients; use --precision bfloat16.")
         object.__setattr__(self, "tuning", self.tuning or ("full" if self.is_fresh else "lora"))
@@ -116,6 +118,10 @@ class TrainSettings(DataSettings):
     @property
     def is_fresh(self) -> bool:
         return self.model in FRESH_RATES
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.tuning in ("lora", "qlora")
 
     @property
     def step_tokens(self) -> int:

@@ -38,7 +38,7 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
         )
         learner, state = _learner(ready, cluster), State()
         if checkpoint is not None:
-            state = cluster.on_first(checkpoint.verified_state)
+            state = cluster.on_first(checkpoint.state)
             restore_optimizer(learner, checkpoint.path)
             if state.scaler is not None:
                 cluster.accelerator.scaler.load_state_dict(state.scaler)
@@ -70,7 +70,7 @@ def summary(run: RunFolder, state: State) -> TrainResult:
 
 
 def _learner(ready: Ready, cluster: Cluster) -> Learner:
-    if ready.settings.tuning == "lora":
+    if ready.settings.is_adapter:
         from bothways.training.lora import speed_up
 
         speed_up(ready.model, cluster.dtype)

@@ -16,6 +16,7 @@ from bothways.corpus.store import RowStore
 from bothways.errors import BothwaysError
 from bothways.layout import NO_TARGET
 from bothways.methods import Example, Method, described, restored
+from bothways.methods.method import Decoding
 from bothways.model.check import checked_network
 from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
 from bothways.model.loading import load_tokenizer, quiet
@@ -73,7 +74,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
                 base=None if settings.is_fresh else opened.source,
                 base_from_run=os.path.relpath(opened.source, run.path.resolve()) if is_folder else None,
                 base_revision=getattr(model.config, "_commit_hash", None),
-                window=_window(request, settings, opened.record),
+                window=_window(method, settings, opened.record),
                 mask_token=mask,
                 embedding_rows=model.get_input_embeddings().num_embeddings,
                 corpus=corpus,
@@ -84,11 +85,11 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
             tokenizer.save_pretrained(folder)
             model.config.save_pretrained(folder)
         shutil.rmtree(run.path / OWN_BASE, ignore_errors=True)
-        if settings.tuning == "lora" and RunFolder.holding(Path(opened.source)) is not None:
+        if settings.is_adapter and RunFolder.holding(Path(opened.source)) is not None:
             run.adopt_base(Checkpoint(Path(opened.source)))
 
     cluster.on_first(write)
-    if settings.tuning == "lora":
+    if settings.is_adapter:
         from bothways.training.lora import with_adapter
 
         model = with_adapter(model, settings.rank, mask)
@@ -97,7 +98,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
 
 def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: Messages) -> Ready:
     settings, run, record = request.settings, request.run, request.run.record()
-    model = open_checkpoint(run, checkpoint, cluster.device, _weights_dtype(settings, cluster))
+    model = open_checkpoint(run, checkpoint, *_placement(settings, cluster))
     vocabulary = Vocabulary(load_tokenizer(run.tokenizer_folder), model.config.get_text_config(decoder=True))
 
     def write() -> None:
@@ -124,9 +125,9 @@ def _blank(vocabulary: Vocabulary, mask: int | None) -> Example:
 
 def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Messages) -> Opened:
     if not settings.is_fresh:
-        opened = open_model(settings.model, cluster.device, _weights_dtype(settings, cluster))
+        opened = open_model(settings.model, *_placement(settings, cluster))
         if hasattr(opened.model, "peft_config"):
-            raise BothwaysError(f"{settings.model} is a peft adapter; merge it into its base model first.")
+            raise BothwaysError(f"{settings.model} is an adapter; merge it first, as `bothways export` does.")
         return opened
     size = SIZES[settings.model]
     with messages.waiting("learning a tokenizer"):
@@ -138,9 +139,10 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
     )
 
 
-def _window(request: Request, settings: TrainSettings, base: Record | None) -> int | None:
-    """A pretrained model that stays causal keeps its context. Any other knows only rows this long."""
-    if settings.is_fresh or not request.method.stays_causal:
+def _window(method: Method, settings: TrainSettings, base: Record | None) -> int | None:
+    """A pretrained model keeps its context if it keeps its attention. Any other knows only rows this long."""
+    attention = Decoding() if base is None else restored(base.method).decoding
+    if settings.is_fresh or not (method.stays_causal or method.decoding.kind == attention.kind != "causal"):
         return settings.length + 1
     return None if base is None or base.window is None else max(base.window, settings.length + 1)
 
@@ -159,6 +161,6 @@ def _sample(settings: TrainSettings) -> Iterator[str]:
             return
 
 
-def _weights_dtype(settings: TrainSettings, cluster: Cluster) -> torch.dtype:
+def _placement(settings: TrainSettings, cluster: Cluster) -> tuple[torch.device, torch.dtype, bool]:
     """What is trained stays in float32, whatever the arithmetic's precision. A frozen base need not."""
-    return cluster.dtype if settings.tuning == "lora" else torch.float32
+    return cluster.device, cluster.dtype if settings.is_adapter else torch.float32, settings.tuning == "qlora"

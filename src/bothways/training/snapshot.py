@@ -26,7 +26,7 @@ class Snapshot:
             whole = learner.cluster.whole(tensor)
             return whole.cpu() if learner.cluster.rank == 0 else whole.new_empty(0)
 
-        is_adapter = learner.settings.tuning == "lora"
+        is_adapter = learner.settings.is_adapter
         weights = learner.parameters if is_adapter else learner.model.state_dict(keep_vars=True)
         by_identity = {id(weight): kept(weight) for weight in weights.values()}  # tied weights stay tied
         moments = {
@@ -38,7 +38,7 @@ class Snapshot:
 
     def write(self, folder: Path) -> None:
         model = self.learner.model
-        if self.learner.settings.tuning == "lora":
+        if self.learner.settings.is_adapter:
             from peft import get_peft_model_state_dict
 
             adapter = get_peft_model_state_dict(model, self.weights, save_embedding_layers=False)

@@ -1,0 +1,62 @@
+"""What writing several tokens a pass costs in quality, and what it gains in time.
+
+The real decoder runs, and chooses which masks to open as it always does, but each then gets the true token.
+The product of their probabilities is the exact likelihood of the text under that decoder. It needs no judge.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from bothways.corpus.packing import Piece
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job
+from bothways.errors import unless_failed
+from bothways.evaluation.likelihood import exp_of_mean
+from bothways.generation.generate import check_settings, run_writing, written
+from bothways.generation.writing import Writing
+from bothways.settings.generation import GenerateSettings
+
+TIMED_WINDOWS = 4
+
+
+class Dictation(Writing):
+    def __init__(self, decoder: Decoder, window: Piece, settings: GenerateSettings) -> None:
+        self.truth, self.logprob = window.tokens, 0.0
+        settings = replace(settings, max_tokens=len(window.tokens) - window.prompt)
+        super().__init__(decoder.vocabulary, window.tokens[: window.prompt], settings, 0, None)
+
+    def _chosen(self, indices: Sequence[int], logprobs: Tensor) -> dict[int, int]:
+        true = {index: self.truth[index] for index in super()._chosen(indices, logprobs)}
+        self.logprob += float(logprobs[[*map(indices.index, true)], [*true.values()]].sum())
+        return true
+
+
+def decoding(decoder: Decoder, windows: Iterable[Piece], settings: GenerateSettings) -> dict[str, float]:
+    check_settings(decoder, settings)
+    timed: list[Piece] = []
+
+    def job(window: Piece) -> Job[tuple[float, int, int]]:
+        timed.extend([window][: TIMED_WINDOWS - len(timed)])
+        dictation = Dictation(decoder, window, settings)
+        yield from written(decoder, dictation)
+        return -dictation.logprob, len(dictation.tokens) - window.prompt, dictation.passes
+
+    def totals(some: Iterable[Piece]) -> list[float]:
+        outcomes = map(unless_failed, run_writing(decoder, map(job, some), settings))
+        return [math.fsum(column) for column in zip(*outcomes, strict=True)]
+
+    def speed(window: Piece) -> float:
+        started = time.perf_counter()
+        return totals([window])[1] / (time.perf_counter() - started)
+
+    nats, tokens, passes = totals(windows)
+    speeds = sorted(map(speed, list(timed)))  # each alone, since a batch hides what a pass costs
+    return {
+        "decoded_perplexity": exp_of_mean(nats, tokens),
+        "tokens_per_pass": tokens / passes,
+        "tokens_per_second": speeds[len(speeds) // 2],
+    }

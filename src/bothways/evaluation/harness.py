@@ -1,0 +1,203 @@
+"""Any model or run as a model of lm-evaluation-harness, under the name "bothways"."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from operator import eq
+from typing import Any, TypeVar
+
+from lm_eval import simple_evaluate
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.tasks import TaskManager
+from torch import Tensor
+
+from bothways.corpus.passage import Passage
+from bothways.corpus.prompts import prompt_and_response
+from bothways.decode.chooser import seed_for
+from bothways.decode.decoder import Decoder
+from bothways.decode.jobs import Job, run_jobs
+from bothways.decode.queries import Layouts
+from bothways.decode.tree import Node
+from bothways.errors import BothwaysError, first_line, suggest, unless_failed
+from bothways.evaluation.measured import Measured
+from bothways.generation.generate import check_settings, run_writing, written
+from bothways.generation.writing import Writing
+from bothways.language_model import load
+from bothways.layout import Layout
+from bothways.report.messages import Messages
+from bothways.settings import DEFAULT_MODEL
+from bothways.settings.checked import refuse_unknown
+from bothways.settings.generation import DECODING, GenerateSettings
+
+T = TypeVar("T")
+
+# Encloses a conversation as JSON. Rendered to text, its special tokens could not be told from a user's words.
+CONVERSATION = "\ue002"
+DEFAULT_MAX_TOKENS = 256  # the harness's own
+
+
+@register_model("bothways")
+class HarnessModel(LM):  # type: ignore[misc]
+    def __init__(
+        self,
+        pretrained: str | Decoder = DEFAULT_MODEL,
+        device: str | None = None,
+        dtype: str | None = None,
+        window: int | None = None,
+        messages: Messages | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        options = {
+            name: value for name, value in options.items() if "batch_size" not in name
+        }  # we size passes
+        refuse_unknown(options, DECODING, f"the model takes pretrained, dtype, window, {', '.join(DECODING)}")
+        self.settings, self.messages = GenerateSettings(**options), messages or Messages()
+        if not isinstance(pretrained, Decoder):
+            pretrained = load(pretrained, device=device, dtype=dtype, window=window)._decoder
+        self.decoder = pretrained
+        check_settings(self.decoder, self.settings)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "bothways"
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        begun = "" if add_generation_prompt else chat_history[-1]["content"]
+        earlier = chat_history if add_generation_prompt else chat_history[:-1]
+        return f"{CONVERSATION}{json.dumps(earlier)}{CONVERSATION}{begun}"
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        def job(context: str, continuation: str) -> Job[tuple[float, bool]]:
+            whole, given = self._tokens(context + continuation), self._tokens(context.rstrip(" "))
+            # A token that reaches into the continuation belongs to it.
+            shared = sum(takewhile(bool, map(eq, whole, given)))
+            return (yield from self._likelihood(whole, shared))
+
+        return self._answers("loglikelihood", requests, job)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        def job(text: str) -> Job[float]:
+            return (yield from self._likelihood(self._tokens(text), 0))[0]
+
+        return self._answers("loglikelihood_rolling", requests, job)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        def job(context: str, asked: dict[str, Any]) -> Job[str]:
+            until = asked.get("until") or []
+            samples = asked.get("do_sample", True) and asked.get("temperature", 0) > 0
+            settings = replace(
+                self.settings,
+                max_tokens=asked.get("max_gen_toks") or asked.get("max_new_tokens") or DEFAULT_MAX_TOKENS,
+                stop=tuple(filter(None, [until] if isinstance(until, str) else until)),
+                **(
+                    {"temperature": asked["temperature"], "top_p": asked.get("top_p", 1.0)} if samples else {}
+                ),
+            )
+            writing = Writing(
+                self.decoder.vocabulary, self._tokens(context), settings, seed_for(context, None), None
+            )
+            yield from written(self.decoder, writing)
+            return writing.text
+
+        return self._answers("generate_until", requests, job)
+
+    def _answers(self, kind: str, requests: Sequence[Any], job: Callable[..., Job[T]]) -> list[T]:
+        jobs, answers = (job(*request.args) for request in requests), list[T]()
+        outcomes = (
+            run_writing(self.decoder, jobs, self.settings)
+            if kind == "generate_until"
+            else run_jobs(self.decoder, jobs)
+        )
+        with self.messages.progress(lambda: ("requests", len(answers), len(requests))):
+            for request, outcome in zip(requests, outcomes, strict=True):
+                answers.append(unless_failed(outcome))
+                self.cache_hook.add_partial(kind, request.args, answers[-1])
+        return answers
+
+    def _tokens(self, text: str) -> list[int]:
+        vocabulary = self.decoder.vocabulary
+        if not text.startswith(CONVERSATION):
+            return vocabulary.encode(text).tokens
+        _, conversation, begun = text.split(CONVERSATION, 2)
+        prompt, answer = prompt_and_response(vocabulary, Passage(begun or "A", json.loads(conversation)))
+        return prompt + answer[:-1] * bool(begun)
+
+    def _likelihood(self, tokens: list[int], given: int) -> Job[tuple[float, bool]]:
+        """Of the tokens after `given`, a window at a time, each with as much before it as fits."""
+        room, predictions = self.decoder.window - 1, []
+        for start in range(given, len(tokens), room):
+            first = max(0, min(start + room, len(tokens)) - room)
+            predictions += yield from _predictions(self.decoder, tokens[first : start + room], start - first)
+        return sum(logprob for logprob, _ in predictions), all(is_best for _, is_best in predictions)
+
+
+def _predictions(decoder: Decoder, tokens: list[int], given: int) -> Job[list[tuple[float, bool]]]:
+    """Each later token's log probability, and whether it was the likeliest."""
+    found: list[tuple[float, bool]] = []
+
+    def note(targets: Iterable[int], rows: Tensor) -> None:
+        found.extend((float(row[t]), int(row.argmax()) == t) for t, row in zip(targets, rows, strict=True))
+
+    def of_layout(built: Layout, rows: Tensor) -> None:
+        note(built.targets.tolist(), rows)
+
+    def of_nodes(nodes: list[Node], rows: Tensor) -> None:
+        note((tokens[node.position] for node in nodes), rows)
+
+    if decoder.method.stays_causal:
+        tree = decoder.new_tree()
+        tree.read(tree.root.extend(tokens[:-1]).path()[given:], of_nodes)
+        yield [tree]
+    else:
+        yield [Layouts(decoder.method.likelihood(decoder.example(tokens, given)), of_layout)]
+    return found
+
+
+def find_task(name: str, folder: str | None) -> Any:
+    manager = TaskManager(include_path=folder, include_defaults=False) if folder else TaskManager()
+    if name not in manager.all_tasks:
+        raise BothwaysError(
+            f"The harness has no task {name!r}{suggest(name, manager.all_tasks)}; "
+            "name one of its own, or a folder of task files with --data."
+        )
+    return manager
+
+
+def measure_harness(
+    name: str,
+    manager: Any,
+    decoder: Decoder,
+    limit: int | None,
+    settings: GenerateSettings,
+    messages: Messages,
+) -> Measured:
+    own = {setting: getattr(settings, setting) for setting in DECODING}
+    try:
+        found = simple_evaluate(
+            HarnessModel(decoder, messages=messages, **own),
+            tasks=[name],
+            task_manager=manager,
+            limit=limit,
+            log_samples=False,
+            bootstrap_iters=0,
+            confirm_run_unsafe_code=os.getenv("HF_ALLOW_CODE_EVAL") == "1",
+        )
+    except BothwaysError:
+        raise
+    except Exception as error:  # a task brings its own code, and its own data set
+        raise BothwaysError(
+            f"The harness cannot run {name} ({first_line(error)}); `bothways harness` shows the whole error."
+        ) from None
+    metrics = {
+        key.removesuffix(",none").replace(",", "_").replace("-", "_"): float(value)
+        for key, value in found["results"][name].items()
+        if "," in key and "_stderr" not in key and isinstance(value, int | float)
+    }
+    examples = sum(counts["effective"] for counts in found["n-samples"].values())
+    return Measured(metrics, examples, settings={"limit": limit} | own)
