@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack, cast, overload
 
 from bothways.decode.batch import fill_all, score_all
@@ -199,7 +200,7 @@ def load(
         four_bit = dtype == FOUR_BIT
         opened = open_model(name, place, choose_dtype(None if four_bit else dtype, place), four_bit)
         decoder = Decoder.checked(opened.model, opened.tokenizer, window, opened.record)
-        decoder.network.is_ours = True
+        decoder.network.is_ours, decoder.origin = True, Path(opened.source)
         return LanguageModel(decoder, name)
     if not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise BothwaysError(

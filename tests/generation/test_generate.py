@@ -176,6 +176,12 @@ def test_any_length_is_honoured_even_past_the_context(method, length):
     assert (result.tokens, result.finish, result.windowed) == (length, "length", length == 50)
 
 
+def test_a_text_that_fits_the_window_stays_in_view_though_its_last_block_does_not():
+    lm = model_of(BLOCKS[2], window=19)
+    lm._decoder.vocabulary.ends = frozenset()
+    assert [lm.generate(max_tokens=count).windowed for count in (18, 21)] == [False, True]
+
+
 def test_each_switch_changes_the_passes():
     lm = model_of(BLOCKS[2])
     passes = [

@@ -15,7 +15,7 @@ def evaluate(
         str,
         Argument(
             help="cloze, winogrande, code-infill, perplexity, conditionals, mauve, decoding, "
-            "sudoku or harness:NAME."
+            "spectrum, sudoku or harness:NAME."
         ),
     ],
     data: options.Data = None,

@@ -1,12 +1,21 @@
 """bothways inspect"""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
 from bothways.cli import options
+from bothways.errors import BothwaysError
+from bothways.settings import DEFAULT_MODEL
 
-inspect = Typer(help="Look inside: how a text is laid out for a model.")
+inspect = Typer(help="Look inside: layouts, gradient spectra, and how far a change travels.")
+
+Picture = Annotated[
+    Path | None,
+    Option("--output", "-o", help="Write the plot as .png, .svg or .pdf, or the figures as .json."),
+]
+PICTURES = (".png", ".svg", ".pdf")
 
 
 @inspect.command()
@@ -35,3 +44,113 @@ def layout(
         print(json_line(description), end="")
     else:
         Console().print(layout_picture(description), soft_wrap=True)
+
+
+@inspect.command()
+def spectrum(
+    model: Annotated[
+        str, Option("--model", "-m", help="A hub name, a folder, a run, or an untrained tiny, small or 150m.")
+    ] = DEFAULT_MODEL,
+    data: options.Data = None,
+    method: Annotated[str | None, Option(help="Whose loss. Default: a run's own, or causal.")] = None,
+    others: Annotated[list[str] | None, Option("--set", help="NAME=VALUE, a setting of that method.")] = None,
+    passages: Annotated[int | None, Option("--passages", "--limit", help="How many. Default: 64.")] = None,
+    length: Annotated[int | None, Option(help="Tokens in a passage. Default: a run's own, or 64.")] = None,
+    sketch: Annotated[
+        bool | None, Option("--sketch/--exact", help="Default: exact up to a million weights.")
+    ] = None,
+    seed: Annotated[int, Option(help="For the noise, the sketch and untrained weights.")] = 0,
+    separator: options.Separator = None,
+    column: options.TextColumn = None,
+    encoding: options.Encoding = None,
+    output: Picture = None,
+    as_json: options.Json = False,
+    device: options.Device = None,
+) -> None:
+    """The spectrum of the passages' gradients: SNR, MLC, effective rank and laziness."""
+    from bothways.analysis.subject import spectrum_settings, subject
+    from bothways.report.messages import Messages
+    from bothways.settings.checked import assignments
+
+    _check_output(output)
+    flags: dict[str, Any] = {
+        "data": data or None,
+        "passages": passages,
+        "length": length,
+        "sketch": sketch,
+        "seed": seed,
+    }
+    flags |= {"separator": options.unescaped(separator), "column": column, "encoding": encoding}
+    settings = spectrum_settings(model, {name: value for name, value in flags.items() if value is not None})
+    decoder = subject(model, method, assignments(others or []), settings, device)
+    from bothways.analysis.spectrum import spectrum as measured
+
+    _present("spectrum", {"model": model, **measured(decoder, settings, Messages())}, output, as_json)
+
+
+@inspect.command()
+def perturbation(
+    text: Annotated[str | None, Argument(help="The prompt. Default: a paragraph of our own.")] = None,
+    model: options.Model = DEFAULT_MODEL,
+    input_path: Annotated[
+        str | None, Option("--input", "-i", help="Read the prompt from a text file.")
+    ] = None,
+    length: Annotated[
+        int | None, Option(help="Use only this many of its tokens. Default: up to 256.")
+    ] = None,
+    draws: Annotated[int, Option(help="How many tokens to perturb, each alone.")] = 16,
+    seed: Annotated[int, Option(help="For the places, the new tokens and the random model.")] = 0,
+    output: Picture = None,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """How the effect of changing one token dies away with distance, beside two controls."""
+    from bothways import limits
+    from bothways.cli.model_choice import ModelChoice
+    from bothways.data.reading import Source, open_source
+    from bothways.report.messages import Messages
+
+    _check_output(output)
+    limits.check_range("draws", draws, 1, limits.PERTURBATIONS)
+    limits.check_range("seed", seed, 0, 2**32 - 1)
+    if length is not None:
+        limits.check_range("length", length, limits.SMALLEST_WINDOW, limits.ROW_TOKENS)
+    if input_path is not None:
+        if text is not None:
+            raise BothwaysError("There is both a text and --input; give one of them.")
+        with open_source(Source(input_path, format="text")) as source:
+            text = next(source.rows).text("text").replace("\r\n", "\n")
+    messages = Messages()
+    decoder = ModelChoice(model, device, dtype, None).load(messages)._decoder
+    from bothways.analysis.perturbation import perturbation as probed
+
+    _present(
+        "perturbation",
+        {"model": model, **probed(decoder, text, length, draws, seed, messages)},
+        output,
+        as_json,
+    )
+
+
+def _check_output(output: Path | None) -> None:
+    if output is not None and output.suffix.lower() not in (*PICTURES, ".json"):
+        raise BothwaysError(f"Cannot write {output.name}; end its name in {', '.join(PICTURES)} or .json.")
+    if output is not None and not output.parent.is_dir():
+        raise BothwaysError(f"There is no folder {output.parent}; make it, or name another --output.")
+
+
+def _present(kind: str, found: dict[str, Any], output: Path | None, as_json: bool) -> None:
+    from rich.console import Console
+
+    from bothways.cli.writers import json_line
+    from bothways.report.instruments import PLOTS, TABLES
+
+    if as_json:
+        print(json_line(found), end="")
+    else:
+        Console().print(TABLES[kind](found))
+    if output is not None and output.suffix.lower() in PICTURES:
+        PLOTS[kind](found).savefig(output)
+    elif output is not None:
+        output.write_text(json_line(found), encoding="utf-8")

@@ -18,7 +18,7 @@ def _help(text: str, setting: str) -> str:
 
 
 def train(
-    method: Annotated[str, Argument(help="acgpt, diffusion, block, causal, sigma or mlm.")],
+    method: Annotated[str, Argument(help="acgpt, diffusion, block, greenshell, causal, sigma or mlm.")],
     out: Annotated[Path, Option(help="The run folder.")],
     model: Annotated[
         str | None,
@@ -42,7 +42,7 @@ def train(
     order: Annotated[
         Literal["temporal", "random"] | None, Option(help="For sigma. Default: temporal.")
     ] = None,
-    block_size: Annotated[int | None, Option(help="For block. Default: 8.")] = None,
+    block_size: Annotated[int | None, Option(help="Default: 8 for block, and 5 for greenshell.")] = None,
     others: options.Set = None,
     tuning: Annotated[
         Tuning | None, Option(help="Default: lora for a pretrained model. qlora holds it in 4 bits.")
@@ -76,6 +76,10 @@ def train(
     ] = None,
     log_every: Annotated[int | None, Option(help=_help("Steps.", "log_every"))] = None,
     save_every: Annotated[int | None, Option(help="Steps. Default: about once a minute.")] = None,
+    monitor: Annotated[
+        list[str] | None, Option(help="A task of eval, such as spectrum, to measure on the way. May repeat.")
+    ] = None,
+    monitor_every: Annotated[int | None, Option(help=_help("Steps.", "monitor_every"))] = None,
     track: Annotated[list[str] | None, Option(help="Also log to tensorboard or wandb.")] = None,
     device: options.Device = None,
     precision: Annotated[Precision | None, Option(help="Of the arithmetic. Default: by device.")] = None,

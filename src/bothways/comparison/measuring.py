@@ -10,7 +10,7 @@ from bothways.evaluation.api import HARNESS, Evaluation, options_of, prepared
 from bothways.report.messages import Messages
 from bothways.settings import DEFAULT_EFFORT
 from bothways.settings.checked import refuse_unknown
-from bothways.settings.evaluation import TextTaskSettings
+from bothways.settings.evaluation import SpectrumSettings, TextTaskSettings
 from bothways.settings.generation import DECODING
 
 if TYPE_CHECKING:
@@ -25,7 +25,11 @@ def check_tasks(tasks: Sequence[str], settings: Mapping[str, Any]) -> None:
         raise BothwaysError('There are no tasks; name some, such as tasks = ["perplexity"].')
     for task in tasks:
         options_of(task)
-    refuse_unknown(settings, [*TextTaskSettings.setting_names(), *DECODING], "see `bothways eval --help`")
+    refuse_unknown(
+        settings,
+        [*TextTaskSettings.setting_names(), *SpectrumSettings.setting_names(), *DECODING],
+        "see `bothways eval --help`",
+    )
 
 
 def tasks_for(entry: Entry, plan: Plan) -> list[str]:

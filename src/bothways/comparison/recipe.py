@@ -99,7 +99,7 @@ def plan_of(recipe: Recipe, size: str) -> Plan:
         )
     for number, corpus in enumerate(recipe.data):
         test = recipe.test_data[number % len(recipe.test_data)] if recipe.test_data else None
-        test = test or generated.test_split(corpus)
+        test = test or generated.held_out(corpus, "test")
         planned: list[Entry] = []
         for (variation, change), seed, name in product(variations, recipe.seeds, recipe.methods):
             entry = _entry(recipe, name, seed, corpus, test, variation, change)

@@ -11,7 +11,7 @@ from typing import Any
 from bothways import __version__
 from bothways.comparison.measuring import evaluation_of, measure, tasks_for
 from bothways.comparison.plan import Entry, Plan
-from bothways.comparison.statistics import COSTS, Run, summarise
+from bothways.comparison.statistics import COSTS, Run, snr_against_perplexity, summarise
 from bothways.errors import BothwaysError
 from bothways.report.messages import Messages
 from bothways.report.text import duration
@@ -113,6 +113,9 @@ def _run(entry: Entry, plan: Plan, out: Path, progress: bool) -> Run:
         **measured,
         **costs,
         "settings": entry.training,
+        "monitored": [
+            {"step": point["step"], **point["monitored"]} for point in logged if "monitored" in point
+        ],
         "curve": [
             [point["tokens"], point["loss"]] for point in logged[:: -(-len(logged) // CURVE_POINTS) or 1]
         ],
@@ -129,7 +132,7 @@ def _stored(plan: Plan, runs: list[Run], out: Path, identity: str) -> CompareRes
         plan.description,
         plan.size,
         plan.baseline,
-        plan.notes + notes,
+        plan.notes + notes + snr_against_perplexity(runs),
         len(plan.entries),
         runs,
         summarise(runs, plan.baseline),

@@ -31,9 +31,9 @@ def generator_of(name: str) -> str | None:
     return None if parts is None else parts["name"]
 
 
-def test_split(name: str) -> str | None:
-    """A generator's own test data. None for any other corpus."""
-    return None if (generator := generator_of(name)) is None else f"{PREFIX}{generator}@test"
+def held_out(name: str, split: str) -> str | None:
+    """A generator's own validation or test data. None for any other corpus."""
+    return None if (generator := generator_of(name)) is None else f"{PREFIX}{generator}@{split}"
 
 
 def generated_passages(name: str, split: str) -> Iterator[Passage]:

@@ -16,6 +16,12 @@ class Passage:
     ends: bool = True
     place: str = ""
 
+    @property
+    def whole_text(self) -> str:
+        if not self.prompt:
+            return self.text
+        return f"{self.prompt if isinstance(self.prompt, str) else self.prompt[-1]['content']}\n{self.text}"
+
 
 @dataclass
 class Tally:

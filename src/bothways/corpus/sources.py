@@ -21,6 +21,7 @@ from bothways.errors import BothwaysError
 from bothways.settings.training import DataSettings
 
 TEST_EVERY = 10
+TOKENIZER_CHARACTERS = 50_000_000
 KINDS: dict[str, Format] = FORMATS | {".txt": "tsv"}  # of a file that is known to be a table
 FILE_ENDINGS = {*FORMATS, ".parquet", ".md", ".raw", ".gz"}
 OUR_FOLDERS = ("run.json", "bothways.json", "results.json")  # --out may lie inside the data folder
@@ -50,11 +51,26 @@ class Corpus:
         return has_prompts
 
     def passages(self) -> Iterator[Passage]:
-        if self.settings.part == "all":
-            return self._everything()
-        return _part(self._everything(), self.settings.part == "test")
+        passages = self._everything()
+        if self.settings.part != "all":
+            return _part(passages, self.settings.part == "test")
+        return passages
+
+    def sample(self, tokens: int | None = None) -> Iterator[str]:
+        """Enough text to learn a tokenizer from, if only that many tokens will be used."""
+        room = min(TOKENIZER_CHARACTERS, 8 * (tokens or TOKENIZER_CHARACTERS))
+        for passage in self.passages():
+            yield (text := passage.whole_text)
+            if (room := room - len(text)) <= 0:
+                return
 
     def _everything(self) -> Generator[Passage, None, None]:
+        with closing(self._as_written()) as passages:
+            for passage in passages:
+                is_joined = self.settings.as_text and passage.prompt is not None
+                yield Passage(passage.whole_text, place=passage.place) if is_joined else passage
+
+    def _as_written(self) -> Generator[Passage, None, None]:
         for name in self.settings.data:
             path = Path(name).expanduser()
             if name.startswith(generated.PREFIX):

@@ -1,13 +1,15 @@
 """What every job on one model shares."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from bothways import limits
 from bothways.decode.tree import TokenTree
 from bothways.layout import NO_TARGET
 from bothways.methods import Causal, Example, Method, restored
+from bothways.methods.objective import Objective
 from bothways.model.check import checked_network
 from bothways.model.network import Network
 from bothways.model.vocabulary import Vocabulary
@@ -21,6 +23,8 @@ class Decoder:
     window: int  # the most tokens that one text may have, the beginning-of-text token included
     record: Record | None = None  # None for a stock model
     method: Method = field(default_factory=Causal)
+    origin: Path | None = None  # the run or checkpoint that it came from
+    objective: Objective | None = None  # only while it is being trained
     expected_tokens: int = 0  # a rough total of the work asked for so far, for a progress bar
 
     @classmethod
@@ -28,7 +32,12 @@ class Decoder:
         cls, model: Any, tokenizer: Any, window: int | None = None, record: Record | None = None
     ) -> "Decoder":
         """Wrap a model, after finding out whether it runs layouts or needs plain passes."""
-        network, vocabulary = checked_network(model, tokenizer)
+        return cls.of(*checked_network(model, tokenizer), window, record)
+
+    @classmethod
+    def of(
+        cls, network: Network, vocabulary: Vocabulary, window: int | None, record: Record | None
+    ) -> "Decoder":
         method = Causal() if record is None else restored(record.method)
         if window is None:
             window = min(network.context or limits.DEFAULT_WINDOW, limits.DEFAULT_WINDOW)
@@ -48,7 +57,9 @@ class Decoder:
         return TokenTree(self.vocabulary.bos)
 
     def example(self, tokens: Sequence[int], prompt: int = 0) -> Example:
-        mask = None if self.record is None else self.record.mask_token
-        return Example(
-            tokens, prompt, self.vocabulary.bos, NO_TARGET if mask is None else mask, self.vocabulary.eos
-        )
+        blank = blank_example(self.vocabulary, None if self.record is None else self.record.mask_token)
+        return replace(blank, tokens=tokens, prompt=prompt)
+
+
+def blank_example(vocabulary: Vocabulary, mask: int | None) -> Example:
+    return Example([], 0, vocabulary.bos, NO_TARGET if mask is None else mask, vocabulary.eos)

@@ -13,7 +13,7 @@ from bothways.evaluation.measured import Measured
 from bothways.report.messages import Messages
 from bothways.results import EvalResult
 from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
-from bothways.settings.evaluation import TEXT_TASKS, TextTaskSettings
+from bothways.settings.evaluation import TEXT_TASKS, SpectrumSettings, TextTaskSettings
 from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.tasks import TASKS
 from bothways.tasks.sudoku import read_puzzles
@@ -78,10 +78,12 @@ def options_of(task: str) -> list[str]:
     """What a task takes, beside its data and a limit."""
     if task in TEXT_TASKS:
         return [*TextTaskSettings.setting_names(), *(DECODING if task == "decoding" else ())]
+    if task == "spectrum":
+        return SpectrumSettings.setting_names()
     if task == "sudoku" or task.startswith(HARNESS):
         return list(DECODING)
     if task not in TASKS:
-        known = [*TASKS, *TEXT_TASKS, "sudoku", f"{HARNESS}NAME"]
+        known = [*TASKS, *TEXT_TASKS, "spectrum", "sudoku", f"{HARNESS}NAME"]
         raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
     return []
 
@@ -99,6 +101,8 @@ def prepared(task: str, data: Data, limit: int | None, effort: int, options: dic
         raise BothwaysError(f"{task} takes no {others[0]}{suggest(others[0], takes)}; drop it.")
     if task in TEXT_TASKS:
         return _on_text(task, {"data": data or (), "limit": limit, **options})
+    if task == "spectrum":
+        return _of_gradients(SpectrumSettings(**{"data": data or (), "limit": limit, **options}))
     if task == "sudoku":
         return _on_puzzles(_one_source(task, data) or "task:sudoku", limit, options)
     if task.startswith(HARNESS):
@@ -134,6 +138,18 @@ def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Eval
         return replace(measure_sudoku(decoder, puzzles, settings, origin, messages), skipped=skipped)
 
     return Evaluation("sudoku", measure)
+
+
+def _of_gradients(settings: SpectrumSettings) -> Evaluation:
+    Corpus(settings).check()
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.analysis.spectrum import spectrum
+
+        found = spectrum(decoder, settings, messages)
+        return Measured(found["metrics"], found["passages"], settings=found["settings"])
+
+    return Evaluation("spectrum", measure)
 
 
 def _in_harness(task: str, folder: str | None, limit: int | None, options: dict[str, Any]) -> Evaluation:

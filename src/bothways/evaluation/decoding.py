@@ -29,8 +29,8 @@ class Dictation(Writing):
         settings = replace(settings, max_tokens=len(window.tokens) - window.prompt)
         super().__init__(decoder.vocabulary, window.tokens[: window.prompt], settings, 0, None)
 
-    def _chosen(self, indices: Sequence[int], logprobs: Tensor) -> dict[int, int]:
-        true = {index: self.truth[index] for index in super()._chosen(indices, logprobs)}
+    def _chosen(self, indices: Sequence[int], logprobs: Tensor, at_once: bool) -> dict[int, int]:
+        true = {index: self.truth[index] for index in super()._chosen(indices, logprobs, at_once)}
         self.logprob += float(logprobs[[*map(indices.index, true)], [*true.values()]].sum())
         return true
 

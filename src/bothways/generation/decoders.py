@@ -42,12 +42,14 @@ def block_by_block(decoder: Decoder, writing: Writing, first: int, end: int, cac
     special, size, shift = decoder.example([]), decoder.method.decoding.size, decoder.method.decoding.shift
     # The last clean slot's prediction, which with a shift is a block's first token.
     after_clean = torch.empty(0)
+    origin = writing.start if decoder.method.decoding.kind == "shells" else 0  # where a block begins
     while writing.finish is None and len(writing.tokens) < end:
-        start = len(writing.tokens) // size * size
+        start = len(writing.tokens) - (len(writing.tokens) - origin) % size
         block, clean = range(start, start + size), [special.bos, *writing.tokens[first:start]]
         new, open_indices = clean[len(cache) :], writing.open_among(block)
         positions = torch.arange(len(clean) + size)
-        sees = block_of(positions[len(cache) :, None], size) >= block_of(positions, size)
+        numbers = block_of(positions, size, offset=(first - origin) % size)
+        sees = numbers[len(cache) :, None] >= numbers
         wanted = [len(new) + index - start - shift for index in open_indices]
 
         is_remembered = wanted[0] < 0
@@ -56,7 +58,7 @@ def block_by_block(decoder: Decoder, writing: Writing, first: int, end: int, cac
         rows = torch.cat([after_clean, rows]) if is_remembered else rows
         after_clean = rows[:1]
         cache.truncate(0 if writing.settings.cache == "none" else len(clean))
-        writing.commit(open_indices, rows)
+        writing.commit(open_indices, rows, at_once=decoder.method.decoding.kind == "shells")
 
 
 def whole_canvas(decoder: Decoder, writing: Writing, first: int, end: int) -> Job[None]:

@@ -55,9 +55,13 @@ def written(decoder: Decoder, writing: Writing) -> Job[bool]:
     """Write to the end. Says whether the start of the text went out of view."""
     decoding, network, first = decoder.method.decoding, decoder.network, 0
     unit = decoding.size
-    room = max(unit, (decoder.window - 1) // unit * unit)
+    # A last block may reach past the window, as it does in training, but never past the context.
+    reach = decoder.window - 1 + unit - 1
+    if network.context is not None:
+        reach = min(reach, network.context - (unit if decoding.kind == "shells" else 1))
+    room = max(unit, reach // unit * unit)
     decoder.expected_tokens += writing.settings.max_tokens
-    with _cache(decoder, writing, 1 + min(room, writing.limit + unit)) as cache:
+    with _cache(decoder, writing, 1 + min(room, writing.limit) + unit) as cache:
         while writing.finish is None:
             # A full window gives up its older half at once, so that a cache lasts.
             if len(writing.tokens) >= first + room:
@@ -79,13 +83,17 @@ def written(decoder: Decoder, writing: Writing) -> Job[bool]:
 
 def check_settings(decoder: Decoder, settings: GenerateSettings) -> None:
     """A switch that would do nothing is refused."""
-    kind = decoder.method.decoding.kind
+    kind, size = decoder.method.decoding.kind, decoder.method.decoding.size
     if kind != "canvas" and (settings.is_approximate or settings.block is not None):
         flag = "--block" if settings.block is not None else f"--cache {settings.cache}"
         raise BothwaysError(f"{flag} is for a model with full attention, such as a diffusion run; drop it.")
     if kind == "causal" and (settings.threshold is not None or (settings.per_pass or 1) > 1):
         raise BothwaysError(
             "This model writes one token a pass; for more, name a run of `bothways train block`."
+        )
+    if kind == "shells" and (settings.threshold is not None or settings.per_pass not in (None, size)):
+        raise BothwaysError(
+            f"Green Shell writes a whole shell of {size} tokens a pass; drop --threshold and --per-pass."
         )
     has_exact_cache = kind != "canvas" and (kind != "causal" or decoder.method.stays_causal)
     if settings.cache == "static" and (not has_exact_cache or decoder.network.refusal is not None):

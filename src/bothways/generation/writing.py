@@ -41,9 +41,9 @@ class Writing:
     def shown(self, indices: range, mask: int) -> list[int]:
         return [self.tokens[i] if i < len(self.tokens) else self.ahead.get(i, mask) for i in indices]
 
-    def commit(self, indices: Sequence[int], logprobs: Tensor) -> None:
+    def commit(self, indices: Sequence[int], logprobs: Tensor, at_once: bool = False) -> None:
         """Take the surest of a pass's predictions [indices, vocabulary], which start at the first mask."""
-        self.ahead |= self._chosen(indices, logprobs)
+        self.ahead |= self._chosen(indices, logprobs, at_once)
         self.passes += 1
         while self.finish is None and len(self.tokens) in self.ahead:
             self._append(self.ahead.pop(len(self.tokens)))
@@ -51,11 +51,13 @@ class Writing:
             later = [] if self.finish else range(len(self.tokens), max([*indices, *self.ahead]) + 1)
             self._watch(self._settled_text(), [self._spelled(self.ahead.get(index)) for index in later])
 
-    def _chosen(self, indices: Sequence[int], logprobs: Tensor) -> dict[int, int]:
+    def _chosen(self, indices: Sequence[int], logprobs: Tensor, at_once: bool) -> dict[int, int]:
         settings, ends = self.settings, self.vocabulary.ends
         silent = _silent(self.vocabulary, logprobs.shape[1], logprobs.device)
         allowed = logprobs.index_fill(1, silent, -torch.inf)
         tokens = (allowed if settings.temperature == 0 else self._with_luck(allowed)).argmax(1)
+        if at_once:
+            return dict(zip(indices, tokens.tolist(), strict=True))
         confidences = logprobs.gather(1, tokens[:, None])[:, 0].exp().tolist()
         # The end of the text is the easiest thing to be sure of, and would flood it from the right.
         ranked = sorted(

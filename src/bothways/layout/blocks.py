@@ -8,9 +8,9 @@ from torch import Tensor
 from bothways.layout.core import Layout
 
 
-def block_of(positions: Tensor, size: int) -> Tensor:
-    """BOS is block 0 alone, and the text's blocks count from 1."""
-    return (positions + size - 1) // size
+def block_of(positions: Tensor, size: int, offset: int = 0) -> Tensor:
+    """BOS is block 0 alone, and the text's blocks count from 1. The first is `offset` tokens short."""
+    return (positions + offset + size - 1) // size * (positions > 0)
 
 
 def blocks(
@@ -22,6 +22,7 @@ def blocks(
     *,
     size: int,
     shift: bool,
+    offset: int = 0,
 ) -> Layout:
     """[BOS] [clean x] [a noised copy of each block that has a token to predict], at the same positions.
 
@@ -29,16 +30,22 @@ def blocks(
     it. Masks complete a last block that the text does not fill. With a shift, each token is predicted from
     the slot before it, which for a block's first token is the last clean slot of the block before.
     """
-    numbers = sorted({index // size for index in weights})
-    noised = [number * size + offset for number in numbers for offset in range(size)]
-    clean = 1 + size * max(numbers, default=0)
+    starts = sorted({index - (index + offset) % size for index in weights})
+    noised = [index for start in starts for index in range(max(0, start), start + size)]
+    clean = 1 + max([0, *starts])
     slot_of = {index: slot for slot, index in enumerate(noised, clean)}
 
     def predictor(index: int) -> int:
-        return slot_of[index] if not shift else slot_of[index - 1] if index % size else index
+        return (
+            slot_of[index]
+            if not shift
+            else slot_of[index - 1]
+            if index and (index + offset) % size
+            else index
+        )
 
     positions = torch.tensor([*range(clean), *(index + 1 for index in noised)])
-    block, is_clean = block_of(positions, size), torch.arange(len(positions)) < clean
+    block, is_clean = block_of(positions, size, offset), torch.arange(len(positions)) < clean
     clean_past = is_clean & (block < block[:, None])
     own_block = (block == block[:, None]) & (is_clean == is_clean[:, None])
     predicted = sorted(weights, key=predictor)

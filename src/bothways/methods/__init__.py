@@ -9,9 +9,11 @@ from bothways.methods.block import Block
 from bothways.methods.causal import Causal
 from bothways.methods.denoising import Denoising
 from bothways.methods.diffusion import Diffusion
-from bothways.methods.method import METHODS, Batch, Example, Method, Term
+from bothways.methods.greenshell import GreenShell
+from bothways.methods.method import METHODS, Method
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
+from bothways.methods.terms import Batch, Example, Term
 
 __all__ = [
     "ACGPT",
@@ -23,6 +25,7 @@ __all__ = [
     "Denoising",
     "Diffusion",
     "Example",
+    "GreenShell",
     "Method",
     "Sigma",
     "Term",
@@ -31,7 +34,7 @@ __all__ = [
     "restored",
 ]
 
-BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block)
+BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell)
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
 
 

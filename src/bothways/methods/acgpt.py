@@ -16,7 +16,7 @@ from typing import Literal
 
 from bothways.layout import Layout, conditional
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.method import Example
+from bothways.methods.terms import Example
 
 
 @dataclass(frozen=True)

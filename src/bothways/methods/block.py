@@ -10,7 +10,8 @@ from random import Random
 
 from bothways.layout import Layout, blocks
 from bothways.methods.denoising import Denoising
-from bothways.methods.method import Decoding, Example
+from bothways.methods.method import Decoding
+from bothways.methods.terms import Example
 from bothways.settings.checked import within
 
 

@@ -13,7 +13,8 @@ from typing import Self
 
 from bothways.errors import BothwaysError
 from bothways.layout import Layout
-from bothways.methods.method import Batch, CrossEntropy, Example, Method, Term
+from bothways.methods.method import Method, inherited_shift
+from bothways.methods.terms import Batch, CrossEntropy, Example, Term
 from bothways.settings.checked import within
 
 
@@ -54,8 +55,7 @@ class Denoising(Method):
     def laid_out(self, example: Example, known: Collection[int], weights: Mapping[int, float]) -> Layout: ...
 
     def starting_from(self, is_pretrained: bool, base: Method | None) -> Self:
-        inherited = base.shift if isinstance(base, Denoising) else is_pretrained
-        return self if self.shift is not None else replace(self, shift=inherited)
+        return self if self.shift is not None else replace(self, shift=inherited_shift(is_pretrained, base))
 
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         if example.tokens[-1] == example.eos:

@@ -9,7 +9,8 @@ from random import Random
 
 from bothways.layout import Layout, masked
 from bothways.methods.denoising import Denoising
-from bothways.methods.method import Decoding, Example
+from bothways.methods.method import Decoding
+from bothways.methods.terms import Example
 from bothways.settings.checked import within
 
 

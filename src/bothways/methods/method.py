@@ -1,82 +1,28 @@
 """What a method is: a way to turn examples into layouts, loss terms, and a way to ask for a conditional."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from random import Random
 from typing import Any, ClassVar, Literal, Self
 
-import torch
-from torch import Tensor
-
 from bothways import layout
-from bothways.layout import NO_TARGET, Layout
+from bothways.layout import Layout
+from bothways.methods.terms import CrossEntropy, Example, Term
 from bothways.settings.checked import Checked
+from bothways.settings.training import TrainSettings
 
 METHODS: dict[str, type["Method"]] = {}
-
-
-@dataclass(frozen=True)
-class Example:
-    """The tokens of one text, and the special tokens that a layout of it may need."""
-
-    tokens: Sequence[int]
-    prompt: int  # this many tokens at the start are always given, and never predicted
-    bos: int
-    mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
-    eos: int = NO_TARGET  # the last token, if the text ends here and is not merely cut
+Cut = Literal["none", "head", "layers"]
 
 
 @dataclass(frozen=True)
 class Decoding:
     """Which of `generate`'s decoders suits a method."""
 
-    kind: Literal["causal", "blocks", "canvas"] = "causal"
+    kind: Literal["causal", "blocks", "shells", "canvas"] = "causal"
     size: int = 1  # of a block
     shift: bool = False  # whether a token is predicted from the slot before it
-
-
-class Batch:
-    """The examples of one forward pass and their layouts. The pass runs when `logits` is first read."""
-
-    def __init__(
-        self, examples: list[Example], layouts: list[Layout], run: Callable[[Sequence[Layout]], Tensor]
-    ) -> None:
-        self.examples, self.layouts = examples, layouts
-        self.run = run  # logits for any other layouts, with gradients
-
-    @cached_property
-    def logits(self) -> Tensor:
-        """[predictions, vocabulary], for each layout in turn."""
-        return self.run(self.layouts)
-
-
-class Term(ABC):
-    """One part of a loss: the sum of `total` over a whole step, divided by the sum of `count`.
-
-    Keeping the two apart makes the loss the same however a step is split over passes and devices.
-    """
-
-    name: str
-
-    def count(self, batch: Batch) -> float:
-        """Asked before anything runs, so it must not read the logits."""
-        return sum(float(built.weights.sum()) for built in batch.layouts)
-
-    @abstractmethod
-    def total(self, batch: Batch) -> Tensor: ...
-
-
-class CrossEntropy(Term):
-    name = "cross_entropy"
-
-    def total(self, batch: Batch) -> Tensor:
-        logits = batch.logits.float()
-        targets = torch.cat([built.targets for built in batch.layouts]).to(logits.device)
-        weights = torch.cat([built.weights for built in batch.layouts]).to(logits.device)
-        losses = torch.nn.functional.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="none")
-        return (weights * losses).sum()
 
 
 @dataclass(frozen=True)
@@ -106,6 +52,18 @@ class Method(Checked, ABC):
         """Whether it learns to predict a token from later ones, beyond its own block."""
         return not self.stays_causal and self.decoding.kind in ("causal", "canvas")
 
+    @property
+    def gradient_cut(self) -> Cut:
+        return "none"
+
+    @property
+    def is_one_graph(self) -> bool:
+        """Whether a step is one backward pass through the model's own forward, as DDP and FSDP assume."""
+        return True
+
+    def check(self, settings: TrainSettings) -> None:
+        """Refuse settings of training that it cannot work with."""
+
     def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
         """Settle any setting that depends on the model, which `base` trained if it is a run."""
         return self
@@ -133,3 +91,8 @@ class Method(Checked, ABC):
     def arranged(self, indices: Collection[int], chance: Random) -> list[int]:
         """The order in which it reads or predicts a set of tokens."""
         return sorted(indices)
+
+
+def inherited_shift(is_pretrained: bool, base: Method | None) -> bool:
+    """A causal model predicts from the slot before, and converts faster if it goes on doing so."""
+    return is_pretrained if base is None or base.decoding.kind == "causal" else base.decoding.shift

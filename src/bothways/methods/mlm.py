@@ -10,7 +10,8 @@ from random import Random
 
 from bothways.layout import Layout, masked
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.method import Decoding, Example
+from bothways.methods.method import Decoding
+from bothways.methods.terms import Example
 from bothways.settings.checked import within
 
 

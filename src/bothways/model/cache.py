@@ -33,6 +33,7 @@ class Cache:
         """Keep the first slots. Nothing is copied: the next pass writes over the others."""
         self.positions = self.positions[:count]
 
+    @torch.inference_mode()
     def keep(self, slots: list[int]) -> None:
         """Drop every other slot, and renumber these from 0."""
         index = torch.tensor(slots, dtype=torch.long)

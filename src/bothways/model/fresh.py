@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -45,7 +46,7 @@ def fresh_tokenizer(texts: Iterable[str], size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END, eos_token=END, mask_token=MASK)
 
 
-def fresh_model(size: Size, tokenizer: Any, length: int) -> Any:
+def fresh_model(size: Size, tokenizer: Any, length: int, seed: int = 0) -> Any:
     config = AutoConfig.for_model(
         "llama",
         vocab_size=len(tokenizer),
@@ -62,4 +63,10 @@ def fresh_model(size: Size, tokenizer: Any, length: int) -> Any:
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return AutoModelForCausalLM.from_config(config)
+    return untrained(config, seed)
+
+
+def untrained(config: Any, seed: int) -> Any:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)

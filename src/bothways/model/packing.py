@@ -6,6 +6,7 @@ At one token a pass the plain layout is a quarter faster, so weights can go back
 """
 
 import platform
+from inspect import signature
 from typing import Any
 
 import torch
@@ -20,9 +21,9 @@ class PlainLinear(nn.Linear):
     """With the weights as the left operand, a product of few rows does not rearrange them."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        if not 1 < len(rows) <= FEW_ROWS:
+        if not self.in_features < inputs.numel() <= FEW_ROWS * self.in_features:
             return nn.functional.linear(inputs, self.weight, self.bias)
+        rows = inputs.reshape(-1, self.in_features)
         outputs = (self.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
         return outputs if self.bias is None else outputs + self.bias
 
@@ -72,12 +73,31 @@ def arrange_linear_layers(model: Any, packed: bool) -> None:
         # One layer at a time, so that each weight is freed before the next is copied.
         for name in [name for name, _ in parent.named_children()]:
             child = getattr(parent, name)
-            if type(child) is PackedLinear and not packed:
+            if (norm := _as_one_call(child)) is not None:
+                setattr(parent, name, norm)
+            elif type(child) is PackedLinear and not packed:
                 setattr(parent, name, child.plain().eval())
             elif type(child) in (nn.Linear, PlainLinear) and _is_worth_it(child.weight):
                 child.__class__ = PlainLinear
                 if packed:
                     setattr(parent, name, PackedLinear(child, child.weight is embeddings).eval())
+
+
+@torch.no_grad()
+def _as_one_call(module: nn.Module) -> nn.Module | None:
+    """PyTorch's own RMS norm, for a module that proves to be one. Families spell it in eight calls."""
+    weight, epsilon = (
+        getattr(module, "_parameters", {}).get("weight"),
+        getattr(module, "variance_epsilon", None),
+    )
+    if weight is None or epsilon is None or not type(module).__name__.endswith("RMSNorm"):
+        return None
+    if weight.ndim != 1 or weight.dtype != torch.float32 or len(signature(module.forward).parameters) != 1:
+        return None
+    norm = nn.RMSNorm(len(weight), epsilon, device="meta").eval()
+    norm.weight = weight
+    probe = torch.linspace(-1, 3, len(weight), device=weight.device)[None, None]
+    return norm if torch.allclose(norm(probe), module(probe), rtol=1e-5) else None
 
 
 def _is_worth_it(weight: Tensor) -> bool:

@@ -4,7 +4,7 @@ Each ships remote code, but only to change the attention mask, which a layout do
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,17 +104,9 @@ class Published:
         settings = {"shift": self.variant.shift} | (
             {"block_size": self.block_size} if self.block_size else {}
         )
-        return Record(
-            method={"name": method, "settings": settings, "used_as": method},
-            settings={"length": QUERY_TOKENS, "tuning": "full"},
-            base=None,
-            base_from_run=None,
-            base_revision=None,
-            window=None,
-            mask_token=tokenizer.mask_token_id,
-            embedding_rows=self.config.vocab_size,
-            corpus={},
-            versions={},
+        described = {"name": method, "settings": settings, "used_as": method}
+        return replace(
+            Record.of_untrained(QUERY_TOKENS), method=described, mask_token=tokenizer.mask_token_id
         )
 
 

@@ -9,6 +9,7 @@ Runs = dict[str, list[dict[str, Any]]]  # the seeds of each name
 SPEEDS = {"tokens_per_pass": "tokens a pass", "tokens_per_second": "tokens a second, at batch 1"}
 NOT_QUALITY = (*SPEEDS, "passes", "parsed")
 MOST_QUALITIES = 4
+MOST_TABLED_STEPS = 4
 
 
 def decoding_rows(by_name: Runs) -> list[tuple[str, dict[str, float]]]:
@@ -24,6 +25,19 @@ def decoding_rows(by_name: Runs) -> list[tuple[str, dict[str, float]]]:
             means = {metric: fmean(seed["metrics"][metric] for seed in seeds) for metric in shown}
             rows.append((f"{name} {way}".strip(), means))
     return rows
+
+
+def monitored_rows(by_name: Runs) -> list[tuple[str, dict[str, list[float]]]]:
+    """Each seed's figures, for each name and step. Many steps are left to the plot."""
+    return [
+        (
+            f"{name}, step {seeds[0]['step']:,}",
+            {m: [seed[m] for seed in seeds] for m in seeds[0] if m != "step"},
+        )
+        for name, runs in by_name.items()
+        if len(runs[0].get("monitored", [])) <= MOST_TABLED_STEPS
+        for seeds in zip(*(run.get("monitored", []) for run in runs), strict=False)
+    ]
 
 
 def pictures(by_name: Runs, metrics: list[str]) -> Iterator[tuple[str, str]]:
@@ -53,6 +67,15 @@ def pictures(by_name: Runs, metrics: list[str]) -> Iterator[tuple[str, str]]:
             data_address(curves(trade_offs, columns=2)),
         )
 
+    watched = {
+        name: [run["monitored"] for run in runs] for name, runs in by_name.items() if runs[0].get("monitored")
+    }
+    names = dict.fromkeys(
+        m for seeds in watched.values() for m in seeds[0][-1] if m not in ("step", *NOT_QUALITY)
+    )
+    if panels := [Panel(_over_steps(watched, m), "step", m, log_x="snr" in names) for m in names]:
+        yield "What was measured during training, a line for each seed", data_address(curves(panels))
+
     losses = {
         name: [_line(run["curve"]) for run in runs] for name, runs in by_name.items() if runs[0]["curve"]
     }
@@ -77,6 +100,17 @@ def _decoded(by_name: Runs, x: str, y: str) -> dict[str, list[tuple[list[float],
             for label, own in points.items():
                 lines.setdefault(label, []).append(_line(sorted(own)))
     return lines
+
+
+def _over_steps(
+    watched: dict[str, list[Any]], metric: str
+) -> dict[str, list[tuple[list[float], list[float]]]]:
+    return {
+        name: [
+            _line([[point["step"], point[metric]] for point in points if metric in point]) for points in seeds
+        ]
+        for name, seeds in watched.items()
+    }
 
 
 def _line(points: list[list[float]]) -> tuple[list[float], list[float]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
@@ -103,6 +104,12 @@ def body(result: "CompareResult") -> str:
         if decodings := charts.decoding_rows(group.runs_by_name):
             cells = [(label, [*map(figure, means.values())]) for label, means in decodings]
             parts.append(_html_table([*decodings[0][1]], cells))
+        if monitored := charts.monitored_rows(group.runs_by_name):
+            headings = [*monitored[-1][1]]
+            cells = [
+                (label, [_spread(seeds.get(name, [])) for name in headings]) for label, seeds in monitored
+            ]
+            parts.append(_html_table(headings, cells))
         parts.append(_html_table(list(_costs(group.rows[0])), costs))
         pictures = charts.pictures(group.runs_by_name, group.metrics)
         parts += [f'<img alt="{html.escaped(caption)}" src="{address}">' for caption, address in pictures]
@@ -116,6 +123,11 @@ def _groups(result: "CompareResult") -> Iterator[_Group]:
             for several in (result.summary, result.runs)
         )
         yield _Group(f"{place[0].rsplit('/', 1)[-1]}: {place[1]}", rows, runs)
+
+
+def _spread(values: list[float]) -> str:
+    deviation = f" <small>± {figure(stdev(values))}</small>" if len(values) > 1 else ""
+    return figure(fmean(values)) + deviation if values else ""
 
 
 def _deviation(metric: dict[str, Any]) -> str:

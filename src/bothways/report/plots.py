@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from bothways.report.text import visible
 
@@ -20,7 +21,16 @@ Line = tuple[Sequence[float], Sequence[float]]
 
 
 def loss_plot(entries: list[dict[str, Any]], path: Path) -> None:
-    figure, [axes] = _figure(1, 6.4, 3.8)
+    watched = [entry for entry in entries if "monitored" in entry]
+    names = list(watched[-1]["monitored"]) if watched else []
+    columns = min(3, 1 + len(names))
+    figure, [axes, *others] = _figure(1 + len(names), 2.4 + 4 * columns, 3.6 * (1 + len(names) // 3), columns)
+    for other, metric in zip(others, names, strict=True):
+        having = [entry for entry in watched if metric in entry["monitored"]]
+        other.plot(
+            [e["step"] for e in having], [e["monitored"][metric] for e in having], "o-", color=COLOURS[0]
+        )
+        other.set(xlabel="step", ylabel=_plain(metric))
     for (name, label), colour in zip(
         {"loss": "training", "validation_loss": "validation"}.items(), COLOURS, strict=False
     ):
@@ -60,6 +70,10 @@ def curves(panels: Sequence[Panel], columns: int = 3) -> Figure:
                 [handles[name]] = axes.plot(xs, ys, color=_colour(names.index(name)), **style)
         axes.set(xlabel=_plain(panel.x_label), ylabel=_plain(panel.y_label))
         axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
+        for axis in [axes.xaxis] * panel.log_x:
+            axis.set_major_locator(LogLocator(base=2))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_locator(NullLocator())
     figure.legend(handles.values(), map(_plain, handles), frameon=False, loc="outside right upper")
     return figure
 

@@ -16,6 +16,7 @@ from bothways.runs.record import IN_A_RUN, IN_AN_EXPORT, OWN_BASE, Record
 FORMAT = 1
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
+TERMS = "terms.safetensors"  # weights that only the loss has
 CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 KEPT_CHECKPOINTS = 2  # so that one can be damaged
 

@@ -35,6 +35,11 @@ class Record:
         except KeyError as missing:
             raise BothwaysError(f"{path} is damaged (it lacks {missing}); restore it from a copy.") from None
 
+    @classmethod
+    def of_untrained(cls, length: int) -> "Record":
+        """For a model that no run of ours made. Its method and mask token are for the caller to fill in."""
+        return cls({}, {"length": length, "tuning": "full"}, None, None, None, None, None, 0, {}, {})
+
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **asdict(self)})
 

@@ -26,6 +26,7 @@ ADJUSTABLE = (
     *("lr", "clip"),  # to rescue a run that diverged
     *("accumulation", "activation_checkpointing", "device", "fsdp"),
     *("log_every", "validate_every", "save_every", "track"),
+    *("monitor", "monitor_every", "monitor_at", "monitor_limit"),
 )
 
 
@@ -38,6 +39,7 @@ class DataSettings(Checked):
     response_column: str | None = None
     encoding: str | None = None
     part: Part = "all"
+    as_text: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +88,10 @@ class TrainSettings(DataSettings):
     log_every: int = within(10, 1)
     validate_every: int = within(200, 0)
     validation_rows: int = within(32, 0, limits.BATCH_ROWS)
+    monitor: tuple[str, ...] = ()
+    monitor_every: int = within(200, 0)
+    monitor_at: tuple[int, ...] = ()
+    monitor_limit: int = within(64, 1, limits.EXAMPLES)
     save_every: int | None = within(None, 1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 

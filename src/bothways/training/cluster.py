@@ -92,9 +92,15 @@ class Cluster:
     @contextmanager
     def accumulating(self, runner: nn.Module, is_last: bool) -> Iterator[None]:
         """Copies of a model exchange gradients once a step. Shards have no room to wait."""
-        waits = self.size > 1 and not self.is_sharded and not is_last
+        waits = isinstance(runner, nn.parallel.DistributedDataParallel) and not is_last
         with self.accelerator.no_sync(runner) if waits else nullcontext():
             yield
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """For weights that `spread` did not wrap."""
+        for parameter in parameters if self.size > 1 else ():
+            if parameter.grad is not None:
+                distributed.all_reduce(parameter.grad.div_(self.size))
 
     def whole(self, tensor: Tensor) -> Tensor:
         """Every process must ask, as each holds a part."""
@@ -102,7 +108,7 @@ class Cluster:
         return gathered.detach()
 
     def placed_like(self, tensor: Tensor, parameter: Any) -> Tensor:
-        if not self.is_sharded:
+        if not hasattr(parameter, "placements"):
             return tensor.to(parameter.device)
         from torch.distributed.tensor import distribute_tensor
 

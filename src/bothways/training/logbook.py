@@ -33,11 +33,12 @@ class Logbook:
                 tracker.store_init_configuration(settings)
             self._trackers.append(tracker)
 
-    def write(self, entry: dict[str, float]) -> None:
+    def write(self, entry: dict[str, Any]) -> None:
         with self._run.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry, allow_nan=False) + "\n")
+        figures = {name: value for name, value in entry.items() if name not in ("step", "monitored")}
         for tracker in self._trackers:
-            tracker.log({name: value for name, value in entry.items() if name != "step"}, step=entry["step"])
+            tracker.log(figures | entry.get("monitored", {}), step=entry["step"])
 
     def plot(self) -> None:
         from bothways.report.plots import loss_plot

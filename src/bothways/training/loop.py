@@ -3,7 +3,9 @@
 import math
 import time
 import zlib
+from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -24,13 +26,20 @@ SAVING_SHARE = 0.05  # a large model saves less often, to spend no more of its t
 
 class Loop:
     def __init__(
-        self, learner: Learner, rows: Rows, run: RunFolder, state: State, messages: Messages
+        self,
+        learner: Learner,
+        rows: Rows,
+        run: RunFolder,
+        state: State,
+        messages: Messages,
+        watch: Callable[[], dict[str, float]],
     ) -> None:
         self.learner, self.rows, self.run, self.state, self.messages = learner, rows, run, state, messages
         self.settings, self.cluster = learner.settings, learner.cluster
         self.budget = Budget(self.settings, len(rows))
         self.logbook = Logbook(run)
         self._validation = rows.validation()
+        self._watch = watch
         self._unlogged: list[dict[str, float]] = []
         self._loss: float | None = None
         self._next_save = state.seconds + SECONDS_BETWEEN_SAVES
@@ -62,8 +71,10 @@ class Loop:
             is_last = is_spent or stops > 0
 
             validates = is_spent or _is_due(state.step, settings.validate_every)
-            if is_last or validates or _is_due(state.step, settings.log_every):
-                self._log(validates)
+            is_watched = state.step in settings.monitor_at or _is_due(state.step, settings.monitor_every)
+            watches = bool(settings.monitor) and (is_watched or is_spent)
+            if is_last or validates or watches or _is_due(state.step, settings.log_every):
+                self._log(validates, watches)
             is_time = settings.save_every is None and state.seconds >= self._next_save
             if is_last or is_time or _is_due(state.step, settings.save_every):
                 self._save(plots=is_last or is_time)
@@ -74,7 +85,7 @@ class Loop:
         for_dropout = f"{self.settings.seed}:{state.step}:{cluster.rank}"
         torch.manual_seed(zlib.crc32(for_dropout.encode()))
         rate = self.budget.rate(state)
-        figures = self.learner.step(rows, rate)
+        figures = self.learner.step(rows, rate, min(1.0, self.budget.progress(state)))
         self._require_finite(figures["loss"], state.step + 1)
         own_tokens = sum(len(piece.tokens) for row in rows for piece in row.pieces)
         tokens, shared_seconds = cluster.total([own_tokens, (time.monotonic() - started) / cluster.size])
@@ -84,10 +95,10 @@ class Loop:
         self._loss = shown + SMOOTHING * (figures["loss"] - shown)
         self._unlogged.append(figures | {"lr": rate, "tokens_per_second": tokens / shared_seconds})
 
-    def _log(self, validates: bool) -> None:
+    def _log(self, validates: bool, watches: bool) -> None:
         state, steps = self.state, self._unlogged
         means = {name: fmean(step[name] for step in steps if name in step) for name in steps[-1]}
-        entry = {
+        entry: dict[str, Any] = {
             "step": state.step,
             **means,
             "lr": steps[-1]["lr"],
@@ -98,6 +109,8 @@ class Loop:
             entry["validation_loss"] = self._require_finite(
                 self.learner.measure(self._validation), state.step
             )
+        if watches:
+            entry["monitored"] = self.cluster.on_first(self._watch)
         self._unlogged = []
         self.cluster.on_first(lambda: self.logbook.write(entry))
 

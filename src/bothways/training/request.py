@@ -12,6 +12,7 @@ from bothways.runs import storage
 from bothways.runs.folder import RunFolder
 from bothways.settings.checked import read_toml, refuse_unknown, underscored
 from bothways.settings.training import ADJUSTABLE, BUDGETS, FRESH_RATES, PROMPTED_LENGTH, TrainSettings
+from bothways.training.monitor import monitors
 
 if TYPE_CHECKING:
     from bothways.methods import Method
@@ -50,6 +51,10 @@ def read_request(
             raise BothwaysError(f"{tracker} is not installed; run `pip install {tracker}`, or drop --track.")
 
     chosen = configured(method, values, {} if record is None else record.method["settings"])
+    chosen.check(settings)
+    if not chosen.is_one_graph or settings.monitor:
+        refuse_sharding(settings.fsdp, chosen.name if not chosen.is_one_graph else "--monitor")
+    monitors(settings)
     if record is not None:
         before = {"method": record.method["name"], **record.method["settings"], **record.settings}
         _refuse_changes(run, before, {"method": chosen.name, **asdict(chosen), **asdict(settings)})
@@ -79,6 +84,11 @@ def configured(method: "str | Method", values: Mapping[str, Any], defaults: Mapp
     refuse_unknown(values, [*shared, *own], hint)
     own_values = {} if isinstance(method, str) else asdict(method)
     return kind.picked_from({**defaults, **{k: v for k, v in own_values.items() if v is not None}, **values})
+
+
+def refuse_sharding(is_sharded: bool, what: str) -> None:
+    if is_sharded:
+        raise BothwaysError(f"{what} needs the whole model in each process, and FSDP shards it; drop --fsdp.")
 
 
 def absolute(settings: TrainSettings) -> TrainSettings:

@@ -1,11 +1,14 @@
 """Carrying out a request to train."""
 
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
 
+from bothways.decode.decoder import Decoder
 from bothways.model.memory import keeping_free_memory, release_free_memory
+from bothways.model.network import Network
 from bothways.report.messages import Messages
 from bothways.results import TrainResult
 from bothways.runs import storage
@@ -13,7 +16,8 @@ from bothways.runs.folder import Checkpoint, RunFolder, State
 from bothways.training.cluster import Cluster
 from bothways.training.learner import Learner
 from bothways.training.loop import Loop
-from bothways.training.request import Request, check_folder
+from bothways.training.monitor import monitors
+from bothways.training.request import Request, check_folder, refuse_sharding
 from bothways.training.rows import Rows
 from bothways.training.setup import Ready, begin, go_on
 from bothways.training.snapshot import restore_optimizer
@@ -22,6 +26,8 @@ from bothways.training.snapshot import restore_optimizer
 def carry_out(request: Request, progress: bool) -> TrainResult:
     cluster, run = Cluster(request.settings), request.run
     messages = Messages(quiet=not progress or cluster.rank > 0)
+    if not request.method.is_one_graph or request.settings.monitor:  # the launcher may have asked for it
+        refuse_sharding(cluster.is_sharded, "--monitor" if request.settings.monitor else request.method.name)
     with ExitStack() as stack:
         # The caller's random numbers go on as if nothing had happened.
         stack.enter_context(torch.random.fork_rng([cluster.device] if cluster.device.type == "cuda" else []))
@@ -46,7 +52,8 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
 
         release_free_memory()
         with keeping_free_memory():
-            Loop(learner, Rows(run.tokens_folder, ready.settings), run, state, messages).train()
+            rows, watch = Rows(run.tokens_folder, ready.settings), _watcher(ready, learner, run)
+            Loop(learner, rows, run, state, messages, watch).train()
         cluster.on_first(lambda: shutil.rmtree(run.tokens_folder))
     return summary(run, state)
 
@@ -67,6 +74,19 @@ def summary(run: RunFolder, state: State) -> TrainResult:
         validation_loss=last.get("validation_loss"),
         not_used_whole=record.corpus["not_used_whole"],
     )
+
+
+def _watcher(ready: Ready, learner: Learner, run: RunFolder) -> Callable[[], dict[str, float]]:
+    """Measures the model as it is now, on the tasks of --monitor."""
+    evaluations, record = monitors(ready.settings), run.record()
+    decoder = Decoder.of(Network(ready.model), ready.vocabulary, None, record)
+    decoder.origin, decoder.objective = run.path, learner.objective
+
+    def watch() -> dict[str, float]:
+        measured = (evaluation.measure(decoder, Messages(quiet=True)) for evaluation in evaluations)
+        return {name: value for one in measured for name, value in one.metrics.items()}
+
+    return watch
 
 
 def _learner(ready: Ready, cluster: Cluster) -> Learner:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,14 +12,16 @@ import torch
 from bothways import __version__, limits
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore
+from bothways.decode.decoder import blank_example
 from bothways.errors import BothwaysError
-from bothways.layout import NO_TARGET
 from bothways.methods import Example, Method, described, restored
 from bothways.methods.method import Decoding
 from bothways.model.check import checked_network
 from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
+from bothways.model.layers import untie_head
 from bothways.model.loading import load_tokenizer, quiet
 from bothways.model.mask import claim_mask_token
+from bothways.model.memory import require_memory
 from bothways.model.opening import Opened, open_checkpoint, open_model
 from bothways.model.vocabulary import Vocabulary
 from bothways.report.messages import Messages
@@ -29,10 +30,10 @@ from bothways.runs.folder import Checkpoint, RunFolder
 from bothways.runs.record import OWN_BASE, Record
 from bothways.settings.training import TrainSettings
 from bothways.training.cluster import Cluster
+from bothways.training.learner import bytes_a_row
 from bothways.training.request import Request
 from bothways.training.rows import tokenise
 
-TOKENIZER_CHARACTERS = 50_000_000
 LIBRARIES = ("torch", "transformers", "peft", "accelerate")
 
 
@@ -41,7 +42,12 @@ class Ready:
     model: Any
     settings: TrainSettings
     method: Method
-    blank: Example
+    vocabulary: Vocabulary
+    mask: int | None
+
+    @property
+    def blank(self) -> Example:
+        return blank_example(self.vocabulary, self.mask)
 
 
 def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
@@ -53,6 +59,8 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     base = None if opened.record is None else restored(opened.record.method)
     method = request.method.starting_from(not settings.is_fresh, base)
     mask = claim_mask_token(model, tokenizer) if request.method.needs_mask else None
+    if method.gradient_cut != "none":
+        untie_head(model)  # or the head's gradient would reach the first layer's input
     network, vocabulary = checked_network(model, tokenizer)
     network.require_layouts()
     longest = settings.length if network.context is None else network.context - 1 - method.overhang
@@ -62,6 +70,13 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
                 f"The model's context is {network.context:,} tokens; give a --length up to {longest:,}."
             )
         settings = replace(settings, length=longest)
+    # A gradient and two moments for each weight that is trained, and about half of what one row may take.
+    trained = (
+        0 if settings.is_adapter else model.num_parameters() // (cluster.size if cluster.is_sharded else 1)
+    )
+    needed = 12 * trained + bytes_a_row(network.config, method, settings) // 2
+    cure = "use a smaller model or --length, LoRA, or --activation-checkpointing"
+    require_memory(needed, cluster.device, "This training", cure)
 
     def write() -> None:
         shutil.rmtree(run.tokens_folder, ignore_errors=True)
@@ -93,7 +108,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
         from bothways.training.lora import with_adapter
 
         model = with_adapter(model, settings.rank, mask)
-    return Ready(model, settings, method, _blank(vocabulary, mask))
+    return Ready(model, settings, method, vocabulary, mask)
 
 
 def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: Messages) -> Ready:
@@ -116,11 +131,7 @@ def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: 
         replace(record, settings=asdict(settings)).write(run.record_file)
 
     cluster.on_first(write)
-    return Ready(model, settings, request.method, _blank(vocabulary, record.mask_token))
-
-
-def _blank(vocabulary: Vocabulary, mask: int | None) -> Example:
-    return Example([], 0, vocabulary.bos, NO_TARGET if mask is None else mask, vocabulary.eos)
+    return Ready(model, settings, request.method, vocabulary, record.mask_token)
 
 
 def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Messages) -> Opened:
@@ -132,11 +143,12 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
     size = SIZES[settings.model]
     with messages.waiting("learning a tokenizer"):
         tokenizer = cluster.on_first(
-            lambda: fresh_tokenizer(_sample(settings), settings.vocabulary_size or size.vocabulary)
+            lambda: fresh_tokenizer(
+                Corpus(settings).sample(settings.corpus_tokens), settings.vocabulary_size or size.vocabulary
+            )
         )
-    return Opened(
-        fresh_model(size, tokenizer, settings.length).to(cluster.device), tokenizer, None, settings.model
-    )
+    model = fresh_model(size, tokenizer, settings.length, settings.seed)
+    return Opened(model.to(cluster.device), tokenizer, None, settings.model)
 
 
 def _window(method: Method, settings: TrainSettings, base: Record | None) -> int | None:
@@ -145,20 +157,6 @@ def _window(method: Method, settings: TrainSettings, base: Record | None) -> int
     if settings.is_fresh or not (method.stays_causal or method.decoding.kind == attention.kind != "causal"):
         return settings.length + 1
     return None if base is None or base.window is None else max(base.window, settings.length + 1)
-
-
-def _sample(settings: TrainSettings) -> Iterator[str]:
-    room = min(TOKENIZER_CHARACTERS, 8 * (settings.corpus_tokens or TOKENIZER_CHARACTERS))
-    for passage in Corpus(settings).passages():
-        prompt = passage.prompt or ""
-        text = (
-            f"{prompt if isinstance(prompt, str) else prompt[-1]['content']}\n{passage.text}"
-            if prompt
-            else passage.text
-        )
-        yield text
-        if (room := room - len(text)) <= 0:
-            return
 
 
 def _placement(settings: TrainSettings, cluster: Cluster) -> tuple[torch.device, torch.dtype, bool]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bothways.errors import BothwaysError
 from bothways.model.loading import quiet
-from bothways.runs.folder import OPTIMIZER
+from bothways.runs.folder import OPTIMIZER, TERMS
 from bothways.training.learner import Learner
 
 
@@ -27,7 +27,7 @@ class Snapshot:
             return whole.cpu() if learner.cluster.rank == 0 else whole.new_empty(0)
 
         is_adapter = learner.settings.is_adapter
-        weights = learner.parameters if is_adapter else learner.model.state_dict(keep_vars=True)
+        weights = learner.model_parameters if is_adapter else learner.model.state_dict(keep_vars=True)
         by_identity = {id(weight): kept(weight) for weight in weights.values()}  # tied weights stay tied
         moments = {
             f"{name}/{key}": kept(value)
@@ -47,10 +47,13 @@ class Snapshot:
         else:
             with quiet():
                 model.save_pretrained(folder, state_dict=self.weights)
+        if own := self.learner.objective.modules.state_dict():
+            save_file(own, folder / TERMS)
         save_file(self.moments, folder / OPTIMIZER)
 
 
 def restore_optimizer(learner: Learner, folder: Path) -> None:
+    learner.objective.restore(folder / TERMS)
     for entry, value in load_file(folder / OPTIMIZER).items():
         name, key = entry.rsplit("/", 1)
         if (parameter := learner.parameters.get(name)) is None:

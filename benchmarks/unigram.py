@@ -1,0 +1,41 @@
+"""The perplexity of a run's tokens by their frequency alone, which any use of context should beat.
+
+python benchmarks/unigram.py RUN train.txt held-out.txt
+"""
+
+import argparse
+import math
+from collections import Counter
+
+from bothways.corpus.packing import windows
+from bothways.corpus.sources import Corpus
+from bothways.model.opening import open_vocabulary
+from bothways.settings.training import DataSettings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("run", "train", "held_out"):
+        parser.add_argument(name)
+    parser.add_argument("--separator")
+    parser.add_argument("--length", type=int, default=20)
+    parser.add_argument("--limit", type=int, default=600, help="windows, spread as by `eval --spread`")
+    arguments = parser.parse_args()
+    vocabulary = open_vocabulary(arguments.run)
+
+    def cut(path: str) -> list[list[int]]:
+        corpus = Corpus(DataSettings(data=(path,), separator=arguments.separator))
+        return [
+            piece.tokens for piece in windows(corpus.passages(), vocabulary, arguments.length, corpus.tally)
+        ]
+
+    counts = Counter(token for window in cut(arguments.train) for token in window)
+    held_out = cut(arguments.held_out)
+    chosen = held_out[:: max(1, len(held_out) // arguments.limit)][: arguments.limit]
+    total = counts.total() + vocabulary.size  # add-one smoothing
+    nats = [math.log(total / (counts[token] + 1)) for window in chosen for token in window]
+    print(f"unigram perplexity {math.exp(math.fsum(nats) / len(nats)):.1f}")
+
+
+if __name__ == "__main__":
+    main()

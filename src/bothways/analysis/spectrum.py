@@ -1,0 +1,160 @@
+"""The spectrum of the Gram matrix of passages' gradients, under two kernels.
+
+`loss` takes the gradient of the method's own loss. `ntk` takes that of the true tokens' mean logit, and so
+depends on the layout but not on the loss. With eigenvalues λ_1 >= ... >= λ_n and k = ceil(n / 10):
+
+    SNR = 10 log10(mean of the top k / mean of the rest)        MLC = λ_1 / sum of the top k
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from itertools import count
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bothways.analysis.laziness import weight_change
+from bothways.analysis.sketch import SKETCH_SIZE, Sketch
+from bothways.analysis.windows import Windows
+from bothways.corpus.packing import Piece
+from bothways.decode.decoder import Decoder
+from bothways.errors import BothwaysError
+from bothways.methods import Batch, restored
+from bothways.methods.objective import Objective
+from bothways.model.memory import activation_bytes, require_memory
+from bothways.report.messages import Messages
+from bothways.runs.folder import TERMS
+from bothways.settings.evaluation import FEWEST_PASSAGES, SpectrumSettings
+from bothways.settings.training import DEFAULT_LENGTH, PROMPTED_LENGTH
+
+KERNELS = {"loss": "", "ntk": "_ntk"}  # with the ending of their metrics' names
+MOST_EXACT_WEIGHTS = 1_000_000
+FLOOR = 1e-12  # of an eigenvalue against the first, since repeated passages give zeros
+
+
+def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -> dict[str, Any]:
+    network = decoder.network
+    network.require_layouts()
+    network.arrange_weights(packed=False)
+    usual = DEFAULT_LENGTH if decoder.record is None else min(decoder.trained_length, PROMPTED_LENGTH)
+    length = settings.length or min(usual, decoder.window - 1)
+    # An adapter's base has the gradients that the merged model would.
+    weights = [p for name, p in network.model.named_parameters() if "lora_" not in name]
+    if not all(weight.is_floating_point() for weight in weights):
+        raise BothwaysError("4-bit weights have no gradient; use another --dtype, or --tuning lora.")
+    size = sum(weight.numel() for weight in weights)
+    is_sketched = size > MOST_EXACT_WEIGHTS if settings.sketch is None else settings.sketch
+    settings = replace(settings, length=length, sketch=is_sketched)
+    windows = Windows(decoder, settings, "train", messages)
+    windows.require(FEWEST_PASSAGES, "a spectrum")
+    width = SKETCH_SIZE if is_sketched else size
+    needed = 4 * (size + (len(KERNELS) + 2) * windows.total * width) + activation_bytes(
+        network.config, length
+    )
+    require_memory(
+        needed, network.device, "This spectrum", "drop --exact, or use a smaller model or fewer passages"
+    )
+
+    sketch, notes = Sketch(settings.seed, network.device), list[str]()
+    objective = decoder.objective or _objective(decoder, settings.seed, notes)
+    rows = torch.empty(len(KERNELS), windows.total, width, device=network.device)
+    with (
+        messages.progress(lambda: ("passages", windows.done, windows.total)),
+        _differentiable(decoder, weights),
+    ):
+        for number, window in enumerate(windows):
+            for kernel, value in enumerate(_values(decoder, objective, window, f"{settings.seed}:{number}")):
+                parts = torch.autograd.grad(value, weights, retain_graph=True, materialize_grads=True)
+                rows[kernel, number] = (
+                    sketch.of(parts) if is_sketched else torch.cat([p.flatten() for p in parts])
+                )
+                del parts
+    if not rows.isfinite().all():
+        raise BothwaysError("The gradients are not numbers; use float32, or check the model's weights.")
+
+    kernels = {name: described(_eigenvalues(own)) for name, own in zip(KERNELS, rows, strict=True)}
+    del rows
+    metrics = {
+        m + KERNELS[name]: own[m] for name, own in kernels.items() for m in ("snr", "mlc", "effective_rank")
+    }
+    if (change := weight_change(decoder)) is not None:
+        metrics["weight_change"] = change
+    return {
+        "method": decoder.method.name if decoder.record is None else decoder.record.method["name"],
+        "passages": windows.total,
+        "weights": size,
+        "sketched": is_sketched,
+        "metrics": metrics,
+        "kernels": kernels,
+        "notes": notes + windows.corpus.tally.lines(),
+        "settings": asdict(settings),
+    }
+
+
+def described(eigenvalues: Sequence[float]) -> dict[str, Any]:
+    """From eigenvalues in falling order."""
+    values = [max(value, FLOOR * eigenvalues[0], 1e-300) for value in eigenvalues]
+
+    def at(k: int) -> dict[str, float]:
+        signal, rest = math.fsum(values[:k]), math.fsum(values[k:])
+        return {
+            "k": k,
+            "snr": 10 * math.log10(signal / k / (rest / (len(values) - k))),
+            "mlc": values[0] / signal,
+        }
+
+    shares = [value / math.fsum(values) for value in values]
+    return {
+        **at(math.ceil(len(values) / 10)),
+        "effective_rank": math.exp(-math.fsum(share * math.log(share) for share in shares)),
+        "eigenvalues": values,
+        "by_k": [at(k) for k in range(1, len(values) // 2 + 1)],
+    }
+
+
+def _values(decoder: Decoder, objective: Objective, window: Piece, noise: str) -> Iterator[Tensor]:
+    """What each kernel differentiates."""
+    example, method = decoder.example(window.tokens, window.prompt), objective.method
+    draws = (method.layouts(example, Random(f"{noise}:{attempt}")) for attempt in count())
+    layouts = next(
+        drawn for drawn in draws if any(len(built.slots) for built in drawn)
+    )  # one may mask nothing
+    batch = Batch([example], layouts, decoder.network)
+    yield objective.loss(batch, [term.count(batch) for term in objective.terms], 0.0, None)[0]
+    logits = batch.logits if method.gradient_cut == "none" else batch.run(layouts)
+    yield logits.gather(1, batch.targets[:, None]).float().mean()
+
+
+def _objective(decoder: Decoder, seed: int, notes: list[str]) -> Objective:
+    method = decoder.method if decoder.record is None else restored(decoder.record.method)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        objective = Objective(method, decoder.network)
+    if decoder.origin is not None and (decoder.origin / TERMS).is_file():
+        objective.restore(decoder.origin / TERMS)
+    elif len(objective.modules):
+        notes.append("The loss has weights of its own, which are untrained here.")
+    return objective
+
+
+@contextmanager
+def _differentiable(decoder: Decoder, weights: Sequence[Tensor]) -> Iterator[None]:
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    try:
+        for weight in frozen:
+            weight.requires_grad_(True)
+        with decoder.network.inferring(), decoder.network.obeying_layouts(), torch.enable_grad():
+            yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)
+
+
+def _eigenvalues(rows: Tensor) -> list[float]:
+    precise = rows.to("cpu").double()
+    rising: Tensor = torch.linalg.eigvalsh(precise @ precise.T)
+    return rising.flip(0).tolist()

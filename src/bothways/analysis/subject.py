@@ -1,0 +1,70 @@
+"""What `inspect spectrum` is asked to look at: which text, and which model under which method."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bothways.corpus.sources import Corpus
+from bothways.errors import BothwaysError
+from bothways.runs.folder import stored_record
+from bothways.runs.record import Record
+from bothways.settings.checked import refuse_unknown
+from bothways.settings.evaluation import SpectrumSettings
+from bothways.settings.training import DEFAULT_LENGTH, FRESH_RATES, DataSettings
+
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
+
+
+def spectrum_settings(model: str, flags: Mapping[str, Any]) -> SpectrumSettings:
+    """Without --data, a run's own."""
+    record = None if "data" in flags else stored_record(Path(model).expanduser())
+    reading = (
+        {}
+        if record is None
+        else {k: v for k, v in record.settings.items() if k in DataSettings.setting_names()}
+    )
+    settings = SpectrumSettings(**reading | dict(flags))
+    Corpus(settings).check()
+    return settings
+
+
+def subject(
+    model: str, name: str | None, own: Mapping[str, Any], settings: SpectrumSettings, device: str | None
+) -> "Decoder":
+    import torch
+
+    from bothways.decode.decoder import Decoder
+    from bothways.methods import described, find_method, restored
+    from bothways.model.device import choose_device
+    from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
+    from bothways.model.layers import untie_head
+    from bothways.model.mask import claim_mask_token
+    from bothways.model.opening import Opened, open_model
+
+    if own and name is None:
+        raise BothwaysError("--set changes a method's settings; name it with --method.")
+    kind = find_method(name or "causal")
+    refuse_unknown(
+        own, kind.setting_names(), f"{kind.name} takes {', '.join(kind.setting_names()) or 'none'}"
+    )
+    method, place, length = kind(**own), choose_device(device), settings.length or DEFAULT_LENGTH
+    if is_fresh := model in FRESH_RATES and not Path(model).is_dir():
+        tokenizer = fresh_tokenizer(Corpus(settings).sample(), SIZES[model].vocabulary)
+        opened = Opened(
+            fresh_model(SIZES[model], tokenizer, length, settings.seed).to(place), tokenizer, None, model
+        )
+    else:
+        opened = open_model(str(Path(model).expanduser()), place, torch.float32)
+
+    record = opened.record
+    if name is not None:
+        method = method.starting_from(not is_fresh, None if record is None else restored(record.method))
+        mask = claim_mask_token(opened.model, opened.tokenizer) if method.needs_mask else None
+        if method.gradient_cut != "none":
+            untie_head(opened.model)
+        record = replace(record or Record.of_untrained(length), method=described(method), mask_token=mask)
+    decoder = Decoder.checked(opened.model, opened.tokenizer, None, record)
+    decoder.origin = None if opened.record is None else Path(opened.source)
+    return decoder

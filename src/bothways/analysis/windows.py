@@ -1,0 +1,45 @@
+"""Cutting a corpus into the windows that a model is measured on."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from bothways import limits
+from bothways.corpus.packing import Piece, windows
+from bothways.corpus.sources import Corpus
+from bothways.decode.decoder import Decoder
+from bothways.errors import BothwaysError
+from bothways.report.messages import Messages
+from bothways.settings.evaluation import WindowSettings
+
+
+class Windows:
+    def __init__(self, decoder: Decoder, settings: WindowSettings, split: str, messages: Messages) -> None:
+        assert settings.length is not None
+        if settings.length >= decoder.window:
+            raise BothwaysError(
+                f"The model's window is {decoder.window:,} tokens; "
+                "give a --length below that, or raise --window."
+            )
+        self._vocabulary, self._length, self.done = decoder.vocabulary, settings.length, 0
+        self.corpus, self._trial = Corpus(settings, split, messages.say), Corpus(settings, split)
+        # Tokenising twice costs little beside a model, and gives the time left.
+        wanted = settings.limit or limits.EXAMPLES + 1
+        available = sum(1 for _ in islice(self._cut(self._trial), None if settings.spread else wanted))
+        self.total, self._stride = min(available, wanted), max(1, available // wanted)
+        if self.total > limits.EXAMPLES:
+            raise BothwaysError(f"{self.corpus.name} has over {limits.EXAMPLES:,} windows; use --limit.")
+
+    def require(self, fewest: int, task: str) -> None:
+        if self.total < fewest:
+            reason = " ".join(self._trial.tally.lines()) or "Give more text."
+            raise BothwaysError(
+                f"{self.corpus.name} gives {self.total} windows, and {task} needs {fewest}. {reason}"
+            )
+
+    def __iter__(self) -> Iterator[Piece]:
+        for window in islice(self._cut(self.corpus), 0, self.total * self._stride, self._stride):
+            self.done += 1
+            yield window
+
+    def _cut(self, corpus: Corpus) -> Iterator[Piece]:
+        return windows(corpus.passages(), self._vocabulary, self._length, corpus.tally)
