@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bothways.annotation.api import annotate
     from bothways.comparison.api import compare
     from bothways.errors import BothwaysError
     from bothways.evaluation.api import evaluate
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from bothways.layout import Layout
     from bothways.methods import Batch, Example, Method, Term
     from bothways.results import (
+        AnnotateResult,
         CompareResult,
         EvalResult,
         Fill,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AnnotateResult",
     "Batch",
     "BothwaysError",
     "CompareResult",
@@ -46,6 +49,7 @@ __all__ = [
     "Term",
     "TrainResult",
     "Word",
+    "annotate",
     "compare",
     "evaluate",
     "export",
@@ -55,6 +59,7 @@ __all__ = [
 
 # PyTorch takes seconds to import, which `bothways --help` must not wait for.
 _HOMES = {
+    "annotation.api": ["annotate"],
     "comparison.api": ["compare"],
     "errors": ["BothwaysError"],
     "evaluation.api": ["evaluate"],

@@ -1,4 +1,4 @@
-"""The one exception that bothways raises on purpose."""
+"""What bothways raises on purpose."""
 
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ T = TypeVar("T")
 
 class BothwaysError(ValueError):
     """A request that cannot be met. The message is one line that names the cause and the cure."""
+
+
+class RowFailedError(BothwaysError):
+    """Another row may still get an answer, and this one may next time."""
 
 
 def first_line(error: BaseException) -> str:

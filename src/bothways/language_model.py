@@ -98,6 +98,7 @@ class LanguageModel:
             threshold, per_pass: a diffusion run commits every token this sure (0.9), or this many.
             block: under full attention, how many masks are open at once (32).
             cache: "exact", "static", "none", or under full attention the approximations "prefix" and "dual".
+            revise: write again this many tokens of each block, those that its later tokens blame most.
         """
         settings = GenerateSettings(**cast(dict[str, Any], options))
         return unless_failed(next(generate_all(self._decoder, [checked_text(text)], settings, watch)))

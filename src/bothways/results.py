@@ -157,3 +157,23 @@ class CompareResult(Result):
 
     def _html(self) -> str:
         return comparison.body(self)
+
+
+@dataclass(frozen=True)
+class AnnotateResult(Result):
+    output: str
+    labelled_by: str  # "rule:NAME" or "model:NAME"
+    rows: int
+    graphs: int
+    repaired: int  # of those graphs
+    rejected: int  # answered, but with no graph in the answer
+    reused: int  # from an earlier call, and not paid for again
+    failed: list[str]  # rows that got no answer, and will be asked again
+    skipped: list[str]  # rows that could not be read
+    input_tokens: int  # over all calls
+    output_tokens: int
+    cost: float | None
+    agreement: dict[str, float] | None  # of the edges with a rule's
+
+    def __rich__(self) -> RenderableType:
+        return terminal.annotate_table(self)

@@ -139,7 +139,7 @@ def test_finished_runs_are_grouped_by_seed_and_unfairness_is_said(trained, folde
 @pytest.mark.parametrize("size", ["default", "full", "paper"])
 def test_every_shipped_recipe_has_three_valid_sizes(recipe, size):
     entries = plan_of(read_recipe(recipe, size, {}), size).entries
-    assert (len({entry.variation for entry in entries}) == 1) == (size == "default")
+    assert (len({(entry.corpus, entry.variation) for entry in entries}) == 1) == (size == "default")
     assert len({entry.seed for entry in entries}) >= 3
 
 

@@ -20,6 +20,7 @@ from bothways.decode.jobs import run_jobs
 from bothways.evaluation.decoding import Dictation
 from bothways.generation import decoders
 from bothways.generation.generate import written
+from bothways.generation.revision import blamed
 from bothways.generation.writing import Writing
 from bothways.methods import MLM, Block, Causal, Diffusion, Sigma
 from bothways.model import static
@@ -118,7 +119,7 @@ def test_decoding_sees_what_training_sees(method, monkeypatch):
 
     lm, commit, checked = model_of(method), Writing.commit, []
 
-    def compared(writing, indices, logprobs):
+    def compared(writing, indices, logprobs, at_once=False):
         length = (
             writing.limit + 1 if isinstance(method, Diffusion) else max(indices[-1], *writing.ahead, 0) + 1
         )
@@ -180,6 +181,36 @@ def test_a_text_that_fits_the_window_stays_in_view_though_its_last_block_does_no
     lm = model_of(BLOCKS[2], window=19)
     lm._decoder.vocabulary.ends = frozenset()
     assert [lm.generate(max_tokens=count).windowed for count in (18, 21)] == [False, True]
+
+
+@pytest.mark.parametrize("method", [*BLOCKS[2:], CANVASES[0]], ids=named)
+def test_revision_reopens_the_token_that_the_later_ones_lean_on_most(method, monkeypatch):
+    lm, reopened = model_of(method), []
+    lm._decoder.vocabulary.ends, model = frozenset(), lm._decoder.network.model
+
+    def checked(decoder, text, order, count):
+        later = order[len(order) // 2 :]
+        built = method.laid_out(
+            decoder.example(text), {*range(len(text))} - {*later}, dict.fromkeys(later, 1)
+        )
+        z = model.get_input_embeddings()(built.tokens).detach().requires_grad_()
+        bias = torch.where(built.sees, 0.0, -torch.inf)[None, None]
+        logits = model(inputs_embeds=z[None], attention_mask=bias, position_ids=built.positions[None]).logits[
+            0
+        ]
+        sizes = torch.autograd.grad(built.logprob(logits[built.slots]), z)[0].norm(dim=1)
+        expected = max(order[: len(order) // 2], key=lambda index: sizes[built.positions == index + 1][-1])
+        reopened.append(blamed(decoder, text, order, count))
+        assert reopened[-1] == [expected]
+        return reopened[-1]
+
+    monkeypatch.setattr("bothways.generation.generate.blamed", checked)
+    options = {"max_tokens": 8, "per_pass": 2, "revise": 1} | (
+        {"block": 4} if isinstance(method, Diffusion) else {}
+    )
+    result = lm.generate(**options)
+    assert (result.tokens, result.passes, len(reopened)) == (8, 2 * (2 + 2 + 1), 2)
+    assert result == lm.generate(cache="none", **options)
 
 
 def test_each_switch_changes_the_passes():

@@ -36,7 +36,9 @@ class Case:
 
     @torch.no_grad()
     def shells(self):
-        """Each shell alone through plain transformers: its tokens, each layer's states, and log probabilities."""
+        """Each shell alone through plain transformers: its tokens, each layer's states, and log
+        probabilities.
+        """
         for example in EXAMPLES:
             for start in range(example.prompt, len(example.tokens), 3):
                 ids = [0, *example.tokens[:start], MASK, MASK, MASK]

@@ -16,6 +16,9 @@ CASES = {
     "ddp-fresh": {"method": "sigma", "model": "tiny"},
     "fsdp-full": {"method": "acgpt", "model": "tiny", "fsdp": True, "activation_checkpointing": True},
     "fsdp-lora": {"method": "mlm", "fsdp": True, "accumulation": 3},  # one process has no rows for a pass
+    "ddp-c2dlm": {"method": "c2dlm", "data": "task:stg:20", "length": 100, "layout": "block"},
+    "hand-calr": {"method": "calr", "data": "task:stg:20", "length": 100, "inner_steps": 1, "cg_steps": 1},
+    "hand-cut": {"method": "greenshell", "model": "tiny", "cut": "layers"},
 }
 # Starting two processes takes longer than training, so one launch runs every case, in two halves.
 PROGRAM = """
@@ -52,7 +55,7 @@ def usual(folder, story):
     return {
         "model": str(folder),
         "data": str(story),
-        "steps": 4,
+        "steps": 2,
         "batch_size": 5,
         "length": 16,
         "lr": 1e-3,

@@ -49,7 +49,9 @@ def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -
     size = sum(weight.numel() for weight in weights)
     is_sketched = size > MOST_EXACT_WEIGHTS if settings.sketch is None else settings.sketch
     settings = replace(settings, length=length, sketch=is_sketched)
-    windows = Windows(decoder, settings, "train", messages)
+    notes = list[str]()
+    objective = decoder.objective or _objective(decoder, settings.seed, notes)
+    windows = Windows(decoder, settings, "train", messages, objective.method.needs_graphs)
     windows.require(FEWEST_PASSAGES, "a spectrum")
     width = SKETCH_SIZE if is_sketched else size
     needed = 4 * (size + (len(KERNELS) + 2) * windows.total * width) + activation_bytes(
@@ -59,8 +61,7 @@ def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -
         needed, network.device, "This spectrum", "drop --exact, or use a smaller model or fewer passages"
     )
 
-    sketch, notes = Sketch(settings.seed, network.device), list[str]()
-    objective = decoder.objective or _objective(decoder, settings.seed, notes)
+    sketch = Sketch(settings.seed, network.device)
     rows = torch.empty(len(KERNELS), windows.total, width, device=network.device)
     with (
         messages.progress(lambda: ("passages", windows.done, windows.total)),
@@ -118,7 +119,10 @@ def described(eigenvalues: Sequence[float]) -> dict[str, Any]:
 
 def _values(decoder: Decoder, objective: Objective, window: Piece, noise: str) -> Iterator[Tensor]:
     """What each kernel differentiates."""
-    example, method = decoder.example(window.tokens, window.prompt), objective.method
+    example, method = (
+        replace(decoder.example(window.tokens, window.prompt), graph=window.graph),
+        objective.method,
+    )
     draws = (method.layouts(example, Random(f"{noise}:{attempt}")) for attempt in count())
     layouts = next(
         drawn for drawn in draws if any(len(built.slots) for built in drawn)

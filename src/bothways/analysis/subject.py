@@ -1,10 +1,13 @@
-"""What `inspect spectrum` is asked to look at: which text, and which model under which method."""
+"""What `inspect` is asked to look at: which text, and which model under which method."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bothways.corpus import generated
+from bothways.corpus.passage import Passage
 from bothways.corpus.sources import Corpus
 from bothways.errors import BothwaysError
 from bothways.runs.folder import stored_record
@@ -28,6 +31,20 @@ def spectrum_settings(model: str, flags: Mapping[str, Any]) -> SpectrumSettings:
     settings = SpectrumSettings(**reading | dict(flags))
     Corpus(settings).check()
     return settings
+
+
+def graph_passages(model: str, data: str | None, row: int, count: int) -> list[Passage]:
+    """Without data, a run's own, or its generator's validation split."""
+    record = stored_record(Path(model).expanduser())
+    own = [] if record is None else record.settings["data"]
+    names = (data,) if data else tuple(generated.held_out(name, "validation") or name for name in own)
+    corpus = Corpus(DataSettings(data=names), "validation", with_graphs=True)
+    corpus.check_graphs()
+    if not (
+        passages := list(islice((one for one in corpus.passages() if one.graph), row - 1, row - 1 + count))
+    ):
+        raise BothwaysError(f"{corpus.name} has fewer than {row:,} graphs; give a lower --row.")
+    return passages
 
 
 def subject(
@@ -60,8 +77,8 @@ def subject(
 
     record = opened.record
     if name is not None:
-        method = method.starting_from(not is_fresh, None if record is None else restored(record.method))
-        mask = claim_mask_token(opened.model, opened.tokenizer) if method.needs_mask else None
+        method = method.starting_from(not is_fresh, None if record is None else restored(record.method).plain)
+        mask = claim_mask_token(opened.model, opened.tokenizer) if method.plain.needs_mask else None
         if method.gradient_cut != "none":
             untie_head(opened.model)
         record = replace(record or Record.of_untrained(length), method=described(method), mask_token=mask)

@@ -13,7 +13,14 @@ from bothways.settings.evaluation import WindowSettings
 
 
 class Windows:
-    def __init__(self, decoder: Decoder, settings: WindowSettings, split: str, messages: Messages) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        settings: WindowSettings,
+        split: str,
+        messages: Messages,
+        with_graphs: bool = False,
+    ) -> None:
         assert settings.length is not None
         if settings.length >= decoder.window:
             raise BothwaysError(
@@ -21,7 +28,10 @@ class Windows:
                 "give a --length below that, or raise --window."
             )
         self._vocabulary, self._length, self.done = decoder.vocabulary, settings.length, 0
-        self.corpus, self._trial = Corpus(settings, split, messages.say), Corpus(settings, split)
+        self.corpus, self._trial = (
+            Corpus(settings, split, messages.say, with_graphs=with_graphs),
+            Corpus(settings, split),
+        )
         # Tokenising twice costs little beside a model, and gives the time left.
         wanted = settings.limit or limits.EXAMPLES + 1
         available = sum(1 for _ in islice(self._cut(self._trial), None if settings.spread else wanted))

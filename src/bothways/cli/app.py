@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from bothways import __version__
+from bothways.cli.annotate import annotate
 from bothways.cli.compare import compare
 from bothways.cli.evaluate import evaluate
 from bothways.cli.fill import GAP_FORMS, fill
@@ -38,6 +39,7 @@ app.command()(generate)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(compare)
+app.command()(annotate)
 app.command()(export)
 app.command(context_settings=PASS_THROUGH)(harness)
 app.add_typer(inspect, name="inspect")

@@ -15,7 +15,7 @@ def evaluate(
         str,
         Argument(
             help="cloze, winogrande, code-infill, perplexity, conditionals, mauve, decoding, "
-            "spectrum, sudoku or harness:NAME."
+            "spectrum, sudoku, stg, order, gsm8k or harness:NAME."
         ),
     ],
     data: options.Data = None,
@@ -44,6 +44,7 @@ def evaluate(
     per_pass: options.PerPass = None,
     block: options.Block = None,
     cache: options.Cache = None,
+    revise: options.Revise = None,
     as_json: options.Json = False,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = None,

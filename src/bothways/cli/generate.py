@@ -28,6 +28,7 @@ def generate(
     per_pass: options.PerPass = None,
     block: options.Block = None,
     cache: options.Cache = None,
+    revise: options.Revise = None,
     as_json: options.Json = False,
     as_csv: options.Csv = False,
     input_path: options.Input = None,
@@ -62,6 +63,7 @@ def generate(
         per_pass,
         block,
         cache or "exact",
+        revise,
     )
     how = Source(columns=(column,), by_line=lines, format=input_format, encoding=encoding)
     given = pipeline.choose_input(text, input_path, how)

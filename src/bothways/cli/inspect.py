@@ -9,7 +9,7 @@ from bothways.cli import options
 from bothways.errors import BothwaysError
 from bothways.settings import DEFAULT_MODEL
 
-inspect = Typer(help="Look inside: layouts, gradient spectra, and how far a change travels.")
+inspect = Typer(help="Look inside: layouts, attention, gradient spectra, and how far a change travels.")
 
 Picture = Annotated[
     Path | None,
@@ -44,6 +44,48 @@ def layout(
         print(json_line(description), end="")
     else:
         Console().print(layout_picture(description), soft_wrap=True)
+
+
+@inspect.command()
+def attention(
+    models: Annotated[
+        list[str], Option("--model", "-m", help="A model or a run. Repeat it for several side by side.")
+    ],
+    data: Annotated[str | None, Option(help="Examples with graphs. Default: those of the first run.")] = None,
+    row: Annotated[int, Option(help="Which example with a graph to draw, from 1.")] = 1,
+    limit: Annotated[int, Option(help="Take the shares over this many, from that one on.")] = 1,
+    effect: Annotated[
+        int | None, Option(help="Which effect in the response, from 1. Default: the last.")
+    ] = None,
+    values: Annotated[bool, Option(help="Weigh attention by the length of each value.")] = True,
+    output: Picture = None,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Draw where models look when they predict an effect, with its causes marked."""
+    from bothways import limits
+    from bothways.analysis.subject import graph_passages
+    from bothways.cli.model_choice import ModelChoice
+    from bothways.report.messages import Messages
+
+    _check_output(output)
+    for name, value in {"row": row, "limit": limit, "effect": 1 if effect is None else effect}.items():
+        limits.check_range(name, value, 1, limits.EXAMPLES)
+    passages, found = graph_passages(models[0], data, row, limit), []
+    for model in models:
+        decoder = ModelChoice(model, device, dtype, None).load(Messages())._decoder
+        from bothways.analysis.attention import attention as measured
+
+        found.append(
+            {"model": model, **measured(decoder, passages, -1 if effect is None else effect - 1, values)}
+        )
+    _present(
+        "attention",
+        {"input": passages[0].whole_text, "rows": len(passages), "models": found},
+        output,
+        as_json,
+    )
 
 
 @inspect.command()

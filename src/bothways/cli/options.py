@@ -56,6 +56,9 @@ PerPass = Annotated[int | None, Option(help="Commit this many tokens a pass inst
 Block = Annotated[
     int | None, Option(help=f"Under full attention, the masks open at once. Default: {DEFAULT_BLOCK}.")
 ]
+Revise = Annotated[
+    int | None, Option(help="Write again the tokens of each block that are most to blame, this many.")
+]
 Cache = Annotated[
     CacheKind | None,
     Option(help="Default: exact. static compiles the step; prefix and dual approximate full attention."),

@@ -18,7 +18,9 @@ def _help(text: str, setting: str) -> str:
 
 
 def train(
-    method: Annotated[str, Argument(help="acgpt, diffusion, block, greenshell, causal, sigma or mlm.")],
+    method: Annotated[
+        str, Argument(help="acgpt, diffusion, block, greenshell, c2dlm, calr, causal, sigma or mlm.")
+    ],
     out: Annotated[Path, Option(help="The run folder.")],
     model: Annotated[
         str | None,
@@ -37,7 +39,8 @@ def train(
     epochs: Annotated[float | None, Option(help="Stop after this many passes. Default budget: one.")] = None,
     seed: Annotated[int | None, Option(help=_help("For weights, order and noise.", "seed"))] = None,
     layout: Annotated[
-        Literal["anchored", "paper"] | None, Option(help="For acgpt. Default: anchored.")
+        str | None,
+        Option(help="For acgpt: anchored or paper. For c2dlm and calr: diffusion, block or causal."),
     ] = None,
     order: Annotated[
         Literal["temporal", "random"] | None, Option(help="For sigma. Default: temporal.")

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
@@ -13,7 +12,7 @@ from rich.text import Text
 
 from bothways.errors import BothwaysError
 from bothways.report import html
-from bothways.report.text import UNSAFE, visible
+from bothways.report.text import UNSAFE, inert, visible
 from bothways.results import FillResult, GenerateResult, Result, ScoreResult
 
 FILL_COLUMNS = ["item", "input", "rank", "text", "gaps", "logprob", "probability", "error"]
@@ -23,8 +22,6 @@ SCORE_COLUMNS = [
 ]
 GENERATE_COLUMNS = ["item", "input", "text", "tokens", "passes", "finish", "approximate", "windowed", "error"]
 LONGEST_REPEATED_INPUT = 1_000  # a document would otherwise be written once for each of its words
-FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -172,9 +169,8 @@ def _long_lines(
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict | bool):
         return json.dumps(value, ensure_ascii=False)
-    # A spreadsheet would run this as a formula; after an apostrophe it is text.
-    if isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value.strip()):
-        return "'" + value
+    if isinstance(value, str):
+        return inert(value)
     return value
 
 

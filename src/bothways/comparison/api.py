@@ -1,15 +1,19 @@
 """`bothways.compare`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bothways import limits
+from bothways.annotation.api import annotate
 from bothways.comparison.finished import plan_of_finished
-from bothways.comparison.recipe import plan_of, read_recipe
-from bothways.comparison.running import carry_out
+from bothways.comparison.plan import slug
+from bothways.comparison.recipe import Recipe, plan_of, read_recipe
+from bothways.comparison.running import GRAPHS, RESULTS, carry_out
 from bothways.errors import BothwaysError
 from bothways.results import CompareResult
+from bothways.runs import storage
 from bothways.settings.generation import DECODING
 
 Names = str | Path | Sequence[str | Path]
@@ -39,6 +43,7 @@ def compare(
     """
     named, corpora, tests = _listed(recipe), _listed(data), _listed(test_data)
     settings = {name: value for name, value in settings.items() if value is not None}
+    teacher = {name: settings.pop(name) for name in ("teacher", "teacher_model") if name in settings}
     if len(named) == 1 and not _is_model(named[0]):
         if seeds is not None:
             limits.check_range("seeds", seeds, 1, limits.COMPARED_RUNS)
@@ -50,9 +55,12 @@ def compare(
             "train": {name: value for name, value in settings.items() if name not in OF_EVALUATION_ONLY},
             "eval": {name: value for name, value in settings.items() if name in OF_EVALUATION_ONLY},
         }
-        plan = plan_of(
-            read_recipe(named[0], size, {key: value for key, value in changes.items() if value}), size
-        )
+        read = read_recipe(named[0], size, {key: value for key, value in changes.items() if value})
+        plan = plan_of(read, size)
+        if read.annotate:
+            plan = plan_of(_annotated(read, Path(out).expanduser(), teacher, progress), size)
+        elif teacher:
+            raise BothwaysError("This recipe has no [annotate] table; drop the teacher.")
     elif not named or seeds is not None or size != "default" or (corpora and tests):
         raise BothwaysError("Finished runs are only measured; name them and --data, without a size or seeds.")
     else:
@@ -60,6 +68,28 @@ def compare(
             named, tuple(_listed(tasks)) or ("conditionals",), settings | {"data": corpora or tests}
         )
     return carry_out(plan, Path(out).expanduser(), progress)
+
+
+def _annotated(recipe: Recipe, out: Path, teacher: dict[Any, str], progress: bool) -> Recipe:
+    """The recipe on its corpora with graphs.
+
+    They are kept in the report's folder, and never paid for twice.
+    """
+    options = recipe.annotate | ({"rules": None, **teacher} if teacher else {})
+    if not (options.get("rules") or options.get("teacher")):
+        raise BothwaysError("This recipe needs a teacher for its graphs; add --set teacher=ADDRESS.")
+    if set(held := storage.contents(out)) - {GRAPHS} and RESULTS not in held:
+        raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")
+    (out / GRAPHS).mkdir(parents=True, exist_ok=True)
+    files = [
+        out / GRAPHS / f"{slug(Path(corpus).stem)}-{at}.jsonl" for at, corpus in enumerate(recipe.data, 1)
+    ]
+    for corpus, file in zip(recipe.data, files, strict=True):
+        if failed := annotate(corpus, file, progress=progress, **options).failed:
+            raise BothwaysError(
+                f"{len(failed):,} rows got no answer from the teacher; repeat the command to go on."
+            )
+    return replace(recipe, data=tuple(map(str, files)))
 
 
 def _is_model(name: str) -> bool:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bothways.language_model import LanguageModel
 
 # Which of `generate`'s settings mean anything to each decoder.
-HEEDED = {"canvas": DECODING, "blocks": ("threshold", "per_pass")}
+HEEDED = {"canvas": DECODING, "blocks": ("threshold", "per_pass", "revise")}
 
 
 def check_tasks(tasks: Sequence[str], settings: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from bothways.comparison.measuring import check_tasks
 from bothways.comparison.plan import AS_GIVEN, Entry, Plan, slug
 from bothways.corpus import generated
 from bothways.errors import BothwaysError, suggest
+from bothways.settings.annotation import AnnotateSettings
 from bothways.settings.checked import Checked, read_toml, refuse_unknown, underscored
 from bothways.settings.evaluation import TextTaskSettings
 from bothways.settings.generation import DECODING, GenerateSettings
@@ -36,6 +37,7 @@ class Recipe(Checked):
     tasks: tuple[str, ...] = ("conditionals",)
     decodings: tuple[Table, ...] = ()
     baseline: str | None = None
+    annotate: Table = field(default_factory=dict)
     train: Table = field(default_factory=dict)
     eval: Table = field(default_factory=dict)
     methods: Table = field(default_factory=dict)
@@ -58,6 +60,7 @@ class Recipe(Checked):
                 f"The baseline {self.baseline!r} is not among the recipe's methods; name one that is."
             )
         check_tasks(self.tasks, self.eval)
+        refuse_unknown(self.annotate, AnnotateSettings.setting_names(), "see `bothways annotate --help`")
         for decoding in self.decodings:
             refuse_unknown(_table(decoding, "decoding"), DECODING, f"a decoding sets {', '.join(DECODING)}")
             GenerateSettings(**decoding)
@@ -84,7 +87,7 @@ def read_recipe(name: str, size: str, changes: Mapping[str, Any]) -> Recipe:
             if key in ("train", "eval"):
                 merged[key] = overridden(merged.get(key, {}), underscored(_table(value, key)))
             else:
-                merged[key] = _table(value, key) if key in ("methods", "sweeps") else value
+                merged[key] = _table(value, key) if key in ("methods", "sweeps", "annotate") else value
     return Recipe(**merged)
 
 

@@ -22,6 +22,7 @@ from bothways.training.request import read_request
 
 FORMAT = 1
 RESULTS = "results.json"
+GRAPHS = "graphs"
 CURVE_POINTS = 100
 
 
@@ -68,7 +69,7 @@ def _identity(plan: Plan) -> str:
 
 
 def _finished_before(out: Path, identity: str) -> list[Run]:
-    if not (held := storage.contents(out)):
+    if not (held := [name for name in storage.contents(out) if name != GRAPHS]):
         return []
     if RESULTS not in held:
         raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")

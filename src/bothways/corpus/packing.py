@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from bothways.corpus.passage import Passage, Tally
-from bothways.corpus.prompts import prompt_and_response
+from bothways.corpus.prompts import graph_on_tokens, prompt_and_response
 from bothways.errors import BothwaysError
+from bothways.graphs.graph import Graph
 from bothways.model.vocabulary import Vocabulary
 
 CHARACTERS_AT_ONCE = 100_000
@@ -19,6 +20,7 @@ class Piece:
     tokens: list[int]
     prompt: int = 0
     opens: bool = False  # known only for a window: whether it is the first of its document
+    graph: Graph | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def packed_rows(
         while at < len(tokens):
             taken = tokens[at : at + room]
             if begins or not row:
-                row.append(Piece(taken, spelled.piece.prompt))
+                row.append(Piece(taken, spelled.piece.prompt, graph=spelled.piece.graph))
             else:
                 row[-1].tokens.extend(taken)
             at, room = at + len(taken), room - len(taken)
@@ -107,7 +109,14 @@ def _fitted(
             "Examples cut short" if len(prompt) < length else "Examples skipped, as the prompt fills the row"
         )
         tally.add(what, f"{passage.place} has {len(tokens):,} tokens; raise --length from {length:,}.")
-    return Piece(tokens[:length], len(prompt)) if len(prompt) < min(length, len(tokens)) else None
+    graph = graph_on_tokens(vocabulary, passage)
+    if graph is not None and any(end > length for _, end in graph.concepts):
+        tally.name(
+            "Graphs cut off", f"{passage.place} has {len(tokens):,} tokens; raise --length from {length:,}."
+        )
+    return (
+        Piece(tokens[:length], len(prompt), graph=graph) if len(prompt) < min(length, len(tokens)) else None
+    )
 
 
 def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:

@@ -1,9 +1,11 @@
 """Turning a prompt and its response into tokens, with the model's chat template for a conversation."""
 
 import re
+from dataclasses import replace
 
 from bothways.corpus.passage import Message, Passage
 from bothways.errors import BothwaysError, first_line
+from bothways.graphs.graph import Graph
 from bothways.model.vocabulary import Vocabulary
 
 # Stands for a message while the template runs, so that no message can pass for one of its special tokens.
@@ -18,9 +20,23 @@ def prompt_and_response(vocabulary: Vocabulary, passage: Passage) -> tuple[list[
             return _templated(vocabulary, prompt, response)
         turns = (f"{message['role'].capitalize()}: {message['content']}\n" for message in prompt)
         prompt = "".join(turns) + "Assistant:"
-    if prompt and not (prompt[-1].isspace() or response[:1].isspace()):
-        response = " " + response
-    return _split(vocabulary, prompt, response, [vocabulary.eos])
+    return _split(vocabulary, prompt, _joint(prompt, response) + response, [vocabulary.eos])
+
+
+def graph_on_tokens(vocabulary: Vocabulary, passage: Passage) -> Graph | None:
+    if passage.graph is None or not isinstance(passage.prompt, str):
+        return None
+    prompt, joint = passage.prompt, _joint(passage.prompt, passage.text)
+    moved = [
+        (start, end) if start < len(prompt) else (start + len(joint), end + len(joint))
+        for start, end in passage.graph.concepts
+    ]
+    spelled = vocabulary.encode(text := prompt + joint + passage.text)
+    return replace(passage.graph, concepts=moved).on_tokens(spelled.starts, spelled.ends, text)
+
+
+def _joint(prompt: str, response: str) -> str:
+    return " " if prompt and not (prompt[-1].isspace() or response[:1].isspace()) else ""
 
 
 def chat_prompt(vocabulary: Vocabulary, message: str, system: str | None) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from bothways.corpus import columnar, generated
@@ -18,9 +18,11 @@ from bothways.data.records import is_json_object
 from bothways.data.rows import MissingColumnError, Row, find_column, missing_column
 from bothways.data.tables import header_in
 from bothways.errors import BothwaysError
+from bothways.graphs.stored import read_graph
 from bothways.settings.training import DataSettings
 
 TEST_EVERY = 10
+ROWS_TO_FIND_A_GRAPH = 10_000
 TOKENIZER_CHARACTERS = 50_000_000
 KINDS: dict[str, Format] = FORMATS | {".txt": "tsv"}  # of a file that is known to be a table
 FILE_ENDINGS = {*FORMATS, ".parquet", ".md", ".raw", ".gz"}
@@ -33,6 +35,7 @@ class Corpus:
     split: str = "train"  # of a data set that has several, unless its name says
     warn: Callable[[str], None] = lambda _: None
     tally: Tally = field(default_factory=Tally)
+    with_graphs: bool = False
 
     @property
     def name(self) -> str:
@@ -49,6 +52,16 @@ class Corpus:
                     raise BothwaysError(f"{name} is empty, or has nothing that can be used. {reason}")
             has_prompts |= first.prompt is not None
         return has_prompts
+
+    def check_graphs(self) -> None:
+        if not any(passage.graph for passage in islice(self.passages(), ROWS_TO_FIND_A_GRAPH)):
+            raise self.no_graphs()
+
+    def no_graphs(self) -> BothwaysError:
+        reason = "".join(f" {line}" for line in self.tally.lines()[:1])
+        return BothwaysError(
+            f"{self.name} has no concept graphs that can be used; make some with `bothways annotate`.{reason}"
+        )
 
     def passages(self) -> Iterator[Passage]:
         passages = self._everything()
@@ -67,6 +80,8 @@ class Corpus:
     def _everything(self) -> Generator[Passage, None, None]:
         with closing(self._as_written()) as passages:
             for passage in passages:
+                if passage.graph is not None and not self.with_graphs:
+                    passage = replace(passage, graph=None)
                 is_joined = self.settings.as_text and passage.prompt is not None
                 yield Passage(passage.whole_text, place=passage.place) if is_joined else passage
 
@@ -160,7 +175,19 @@ class Corpus:
                 continue
             if not passages:
                 self.tally.add("Blank rows", f"{place}.")
-            yield from passages
+            yield from (
+                (self._with_graph(passage, row) for passage in passages) if self.with_graphs else passages
+            )
+
+    def _with_graph(self, passage: Passage, row: Row) -> Passage:
+        """A row whose graph is missing or faulty is still learned from, so all methods get the same text."""
+        if not isinstance(passage.prompt, str):
+            return passage
+        try:
+            return replace(passage, graph=read_graph(row.fields, passage.prompt, passage.text))
+        except BothwaysError as error:
+            self.tally.name("Graphs not used", f"{passage.place}: {error}")
+            return passage
 
     def _no_shape(self, name: str, columns: list[str]) -> BothwaysError:
         shapes = shapes_to_try(self.settings)

@@ -3,10 +3,11 @@
 import zlib
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bothways.corpus.packing import Piece
+from bothways.graphs.graph import Graph
 
 OFFSET = array("q").itemsize
 
@@ -16,10 +17,15 @@ class Totals:
     rows: int = 0
     tokens: int = 0
     checksum: int = 0
+    graphs: int = 0
+    graphs_checksum: int = 0
 
 
 class RowStore:
-    """NAME.rows holds each piece as its length, its prompt's, and its tokens. NAME.index finds a row."""
+    """NAME.rows holds each piece as its length, its prompt's, and its tokens. NAME.index finds a row.
+
+    A row's graphs follow it, each as minus its length, its piece's number, and its numbers.
+    """
 
     def __init__(self, stem: Path) -> None:
         self.files = stem.with_suffix(".rows"), stem.with_suffix(".index")
@@ -32,7 +38,12 @@ class RowStore:
                 numbers = array("i")
                 for piece in row:
                     numbers.extend([len(piece.tokens), piece.prompt, *piece.tokens])
-                body.write(numbers)
+                graphs = array("i")
+                for at, graph in ((at, piece.graph.flat()) for at, piece in enumerate(row) if piece.graph):
+                    graphs.extend([-len(graph), at, *graph])
+                    totals.graphs += 1
+                totals.graphs_checksum = zlib.crc32(graphs, totals.graphs_checksum)
+                body.write(numbers + graphs)
                 index.write(array("q", [body.tell()]))
                 totals.rows += 1
                 totals.tokens += len(numbers) - 2 * len(row)
@@ -57,7 +68,10 @@ class RowStore:
 def _pieces(numbers: list[int]) -> list[Piece]:
     pieces, at = [], 0
     while at < len(numbers):
-        length, prompt = numbers[at : at + 2]
-        pieces.append(Piece(numbers[at + 2 : at + 2 + length], prompt))
-        at += 2 + length
+        length, second = numbers[at : at + 2]
+        own = numbers[at + 2 : (at := at + 2 + abs(length))]
+        if length >= 0:
+            pieces.append(Piece(own, second))
+        else:
+            pieces[second] = replace(pieces[second], graph=Graph.from_flat(own))
     return pieces

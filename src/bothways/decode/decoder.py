@@ -38,7 +38,7 @@ class Decoder:
     def of(
         cls, network: Network, vocabulary: Vocabulary, window: int | None, record: Record | None
     ) -> "Decoder":
-        method = Causal() if record is None else restored(record.method)
+        method = Causal() if record is None else restored(record.method).plain
         if window is None:
             window = min(network.context or limits.DEFAULT_WINDOW, limits.DEFAULT_WINDOW)
             if record is not None and record.window is not None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bothways import __version__, limits
+from bothways.corpus import generated
 from bothways.corpus.sources import Corpus
 from bothways.errors import BothwaysError, suggest
 from bothways.evaluation.measured import Measured
@@ -16,6 +18,7 @@ from bothways.settings import DEFAULT_EFFORT, DEFAULT_MODEL, FillSettings
 from bothways.settings.evaluation import TEXT_TASKS, SpectrumSettings, TextTaskSettings
 from bothways.settings.generation import DECODING, GenerateSettings
 from bothways.tasks import TASKS
+from bothways.tasks.answers import read_problems
 from bothways.tasks.sudoku import read_puzzles
 
 if TYPE_CHECKING:
@@ -63,8 +66,9 @@ def evaluate(
     "perplexity", "conditionals" and "mauve" read running text. Their options are the flags of
     `bothways eval`, such as length=128 or separator="<|endoftext|>".
 
-    "decoding" reads running text too, "sudoku" has the model write each solution, and "harness:NAME" is a
-    task of lm-evaluation-harness. These take `generate`'s threshold, per_pass, block and cache.
+    "decoding" and "spectrum" read running text too. In "sudoku", "stg", "order" and "gsm8k" the model writes
+    each answer, and "harness:NAME" is a task of lm-evaluation-harness. Those that write take `generate`'s
+    threshold, per_pass, block, cache and revise.
     """
     evaluation = prepared(task, data, limit, effort, options)
     from bothways.language_model import LanguageModel, load
@@ -80,10 +84,10 @@ def options_of(task: str) -> list[str]:
         return [*TextTaskSettings.setting_names(), *(DECODING if task == "decoding" else ())]
     if task == "spectrum":
         return SpectrumSettings.setting_names()
-    if task == "sudoku" or task.startswith(HARNESS):
+    if task in generated.GENERATORS or task.startswith(HARNESS):
         return list(DECODING)
     if task not in TASKS:
-        known = [*TASKS, *TEXT_TASKS, "spectrum", "sudoku", f"{HARNESS}NAME"]
+        known = [*TASKS, *TEXT_TASKS, "spectrum", *generated.GENERATORS, f"{HARNESS}NAME"]
         raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
     return []
 
@@ -105,6 +109,8 @@ def prepared(task: str, data: Data, limit: int | None, effort: int, options: dic
         return _of_gradients(SpectrumSettings(**{"data": data or (), "limit": limit, **options}))
     if task == "sudoku":
         return _on_puzzles(_one_source(task, data) or "task:sudoku", limit, options)
+    if task in generated.GENERATORS:
+        return _on_problems(task, _one_source(task, data), limit, GenerateSettings(**options))
     if task.startswith(HARNESS):
         return _in_harness(task, _one_source(task, data), limit, options)
     source = _one_source(task, data)
@@ -138,6 +144,25 @@ def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Eval
         return replace(measure_sudoku(decoder, puzzles, settings, origin, messages), skipped=skipped)
 
     return Evaluation("sudoku", measure)
+
+
+def _on_problems(task: str, source: str | None, limit: int | None, settings: GenerateSettings) -> Evaluation:
+    read = cache(partial(read_problems, task, limit=limit))
+    read(source or f"{generated.PREFIX}{task}")
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.solving import measure_answers
+
+        trained_on = [] if decoder.record is None else decoder.record.settings.get("data", [])
+        own = (
+            generated.held_out(name, "test") for name in trained_on if generated.generator_of(name) == task
+        )
+        data = source or next(own, None) or f"{generated.PREFIX}{task}"  # by default, the run's own variant
+        problems, skipped = read(data)
+        measured = measure_answers(task, decoder, problems, settings, messages)
+        return replace(measured, skipped=skipped, settings={"data": data, "limit": limit} | measured.settings)
+
+    return Evaluation(task, measure)
 
 
 def _of_gradients(settings: SpectrumSettings) -> Evaluation:

@@ -14,7 +14,7 @@ from torch import Tensor
 from bothways.corpus.packing import Piece
 from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job
-from bothways.errors import unless_failed
+from bothways.errors import BothwaysError, unless_failed
 from bothways.evaluation.likelihood import exp_of_mean
 from bothways.generation.generate import check_settings, run_writing, written
 from bothways.generation.writing import Writing
@@ -37,6 +37,8 @@ class Dictation(Writing):
 
 def decoding(decoder: Decoder, windows: Iterable[Piece], settings: GenerateSettings) -> dict[str, float]:
     check_settings(decoder, settings)
+    if settings.revise is not None:
+        raise BothwaysError("A token that is written twice has no one probability; drop --revise.")
     timed: list[Piece] = []
 
     def job(window: Piece) -> Job[tuple[float, int, int]]:

@@ -1,17 +1,24 @@
 """Accuracy on puzzles whose answers the model writes, with the passes that it took."""
 
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
+from bothways.corpus.passage import Passage
+from bothways.corpus.prompts import prompt_and_response
 from bothways.decode.decoder import Decoder
 from bothways.errors import unless_failed
 from bothways.evaluation.measured import Measured
 from bothways.generation.generate import generate_all
 from bothways.puzzles import sudoku
+from bothways.puzzles.problem import Problem
 from bothways.report.messages import Messages
 from bothways.results import GenerateResult
 from bothways.settings.generation import GenerateSettings
+from bothways.tasks import answers
 from bothways.tasks.sudoku import marks
+
+GSM8K_TOKENS = 256
 
 
 def measure_sudoku(
@@ -24,13 +31,42 @@ def measure_sudoku(
     vocabulary, grid = decoder.vocabulary, sudoku.grids()[0]
     whole = vocabulary.encode(sudoku.prompt(grid) + sudoku.response(grid)).tokens
     settings = replace(settings, max_tokens=len(whole) - len(vocabulary.encode(sudoku.prompt(grid)).tokens))
+    written, speed = _write(decoder, [*map(sudoku.prompt, puzzles)], settings, messages)
+    return Measured(marks(puzzles, written) | speed, len(puzzles), settings=origin | asdict(settings))
+
+
+def measure_answers(
+    task: str,
+    decoder: Decoder,
+    problems: dict[str, list[Problem]],
+    settings: GenerateSettings,
+    messages: Messages,
+) -> Measured:
+    """Every problem gets the room of the longest response, so the room gives no answer away."""
+    everything = [problem for own in problems.values() for problem in own]
+    passages = (Passage(problem.response, problem.prompt) for problem in everything)
+    longest = max(len(prompt_and_response(decoder.vocabulary, passage)[1]) - 1 for passage in passages)
+    settings = replace(settings, max_tokens=GSM8K_TOKENS if task == "gsm8k" else longest)
+    texts, speed = _write(decoder, [problem.prompt for problem in everything], settings, messages)
+    remaining = iter(texts)
+    written = {metric: list(islice(remaining, len(own))) for metric, own in problems.items()}
+    return Measured(
+        answers.marks(task, problems, written) | speed, len(everything), settings=asdict(settings)
+    )
+
+
+def _write(
+    decoder: Decoder, prompts: list[str], settings: GenerateSettings, messages: Messages
+) -> tuple[list[str], dict[str, float]]:
     written: list[GenerateResult] = []
-    with messages.progress(lambda: ("puzzles", len(written), len(puzzles))):
-        for outcome in generate_all(decoder, map(sudoku.prompt, puzzles), settings):
+    with messages.progress(lambda: ("problems", len(written), len(prompts))):
+        for outcome in generate_all(decoder, prompts, settings):
             written.append(unless_failed(outcome))
-    passes = sum(result.passes for result in written)
-    metrics = marks(puzzles, [result.text for result in written]) | {
+    passes, tokens = (
+        sum(one.passes for one in written),
+        sum(one.tokens + (one.finish == "end") for one in written),
+    )
+    return [one.text for one in written], {
         "passes": passes / len(written),
-        "tokens_per_pass": sum(result.tokens for result in written) / passes,
+        "tokens_per_pass": tokens / passes,
     }
-    return Measured(metrics, len(puzzles), settings=origin | asdict(settings))

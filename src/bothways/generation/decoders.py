@@ -56,7 +56,7 @@ def block_by_block(decoder: Decoder, writing: Writing, first: int, end: int, cac
         tokens = new + writing.shown(block, special.mask)
         rows = yield from one_pass(tokens, positions[len(cache) :], sees, wanted[is_remembered:], cache)
         rows = torch.cat([after_clean, rows]) if is_remembered else rows
-        after_clean = rows[:1]
+        after_clean = rows[:1] if open_indices[0] == start else after_clean
         cache.truncate(0 if writing.settings.cache == "none" else len(clean))
         writing.commit(open_indices, rows, at_once=decoder.method.decoding.kind == "shells")
 

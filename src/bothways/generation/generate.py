@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -12,7 +13,9 @@ from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job, run_jobs
 from bothways.errors import BothwaysError
 from bothways.generation import decoders
+from bothways.generation.revision import blamed
 from bothways.generation.writing import Watcher, Writing
+from bothways.methods import Denoising
 from bothways.model.cache import Cache
 from bothways.model.static import StaticCache
 from bothways.results import GenerateResult
@@ -48,7 +51,7 @@ def run_writing(
     is_token_a_pass = (
         len(ahead) == 1 and decoder.method.stays_causal and settings.max_tokens >= WORTH_UNPACKING
     )
-    yield from run_jobs(decoder, chain(ahead, jobs), packed=not is_token_a_pass)
+    yield from run_jobs(decoder, chain(ahead, jobs), packed=not is_token_a_pass and settings.revise is None)
 
 
 def written(decoder: Decoder, writing: Writing) -> Job[bool]:
@@ -70,6 +73,8 @@ def written(decoder: Decoder, writing: Writing) -> Job[bool]:
                 writing.limit + 1, first + room
             )  # a canvas keeps a mask to spare, for the text to end at
             cache.truncate(0)
+            if writing.settings.revise is not None:
+                writing.blame = partial(_blame, decoder, writing, range(first, end))
             if decoding.kind == "canvas":
                 yield from decoders.whole_canvas(decoder, writing, first, end)
             elif decoding.kind != "causal":
@@ -95,6 +100,8 @@ def check_settings(decoder: Decoder, settings: GenerateSettings) -> None:
         raise BothwaysError(
             f"Green Shell writes a whole shell of {size} tokens a pass; drop --threshold and --per-pass."
         )
+    if settings.revise is not None and not isinstance(decoder.method, Denoising):
+        raise BothwaysError("Only a diffusion or block model can reopen a token; drop --revise.")
     has_exact_cache = kind != "canvas" and (kind != "causal" or decoder.method.stays_causal)
     if settings.cache == "static" and (not has_exact_cache or decoder.network.refusal is not None):
         raise BothwaysError("This model has no exact cache to make static; drop --cache.")
@@ -124,6 +131,12 @@ def _generate(
     return GenerateResult(
         prompt, writing.text, count, writing.passes, writing.finish, settings.is_approximate, windowed
     )
+
+
+def _blame(decoder: Decoder, writing: Writing, view: range, order: list[int]) -> list[int]:
+    text = writing.shown(range(view.start, max(view.stop, max(order) + 1)), decoder.example([]).mask)
+    found = blamed(decoder, text, [index - view.start for index in order], writing.settings.revise or 0)
+    return [view.start + index for index in found]
 
 
 @contextmanager

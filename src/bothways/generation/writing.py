@@ -30,6 +30,10 @@ class Writing:
         self.start, self.limit = len(prompt), len(prompt) + settings.max_tokens
         self.ahead: dict[int, int] = {}  # tokens that were committed beyond it
         self.passes = 0
+        self.blame: Callable[[list[int]], list[int]] | None = (
+            None  # from a finished block, what to write again
+        )
+        self._is_revised = False
         self.finish: Finish | None = None
         self.text = ""
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -43,13 +47,27 @@ class Writing:
 
     def commit(self, indices: Sequence[int], logprobs: Tensor, at_once: bool = False) -> None:
         """Take the surest of a pass's predictions [indices, vocabulary], which start at the first mask."""
-        self.ahead |= self._chosen(indices, logprobs, at_once)
+        chosen = self._chosen(indices, logprobs, at_once)
+        self.ahead |= chosen
         self.passes += 1
-        while self.finish is None and len(self.tokens) in self.ahead:
-            self._append(self.ahead.pop(len(self.tokens)))
+        if self.blame is None or (len(chosen) == len(indices) and not self._reopened()):
+            while self.finish is None and len(self.tokens) in self.ahead:
+                self._append(self.ahead.pop(len(self.tokens)))
         if self._watch is not None:
             later = [] if self.finish else range(len(self.tokens), max([*indices, *self.ahead]) + 1)
             self._watch(self._settled_text(), [self._spelled(self.ahead.get(index)) for index in later])
+
+    def _reopened(self) -> bool:
+        """Each block is revised once.
+
+        Until then all of it stays in `ahead`, in the order that it was committed.
+        """
+        self._is_revised = self.blame is not None and not self._is_revised and len(self.ahead) > 1
+        if self._is_revised and self.blame is not None:
+            self.passes += 2  # forward and backward
+            for index in self.blame([*self.ahead]):
+                del self.ahead[index]
+        return self._is_revised
 
     def _chosen(self, indices: Sequence[int], logprobs: Tensor, at_once: bool) -> dict[int, int]:
         settings, ends = self.settings, self.vocabulary.ends

@@ -1,6 +1,6 @@
 """The Layout: the one thing that a model is ever asked to run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ class Layout:
     slots: Tensor  # [predictions], increasing
     targets: Tensor  # [predictions]
     weights: Tensor  # [predictions]
+    # [predictions, slots]: +1 on each prediction's causes and -1 on its effects, where there is a concept
+    # graph.
+    guide: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.sees.dtype != torch.bool:
@@ -45,7 +48,7 @@ class Layout:
     def keeping(self, predictions: slice) -> "Layout":
         """The same slots, making only these of the predictions."""
         kept = {name: getattr(self, name)[predictions] for name in ("slots", "targets", "weights")}
-        return replace(self, **kept)
+        return replace(self, **kept, guide=None if self.guide is None else self.guide[predictions])
 
     def trimmed(self) -> "Layout":
         """Without the slots at its end that neither predict nor are seen by an earlier one."""
@@ -53,7 +56,8 @@ class Layout:
         while (seen := int(self.sees[:end].any(0).nonzero().max()) + 1 - self.cached) > end:
             end = seen
         sees = self.sees[:end, : self.cached + end]
-        return replace(self, tokens=self.tokens[:end], positions=self.positions[:end], sees=sees)
+        guide = None if self.guide is None else self.guide[:, :end]
+        return replace(self, tokens=self.tokens[:end], positions=self.positions[:end], sees=sees, guide=guide)
 
     def logprob(self, logits: Tensor) -> Tensor:
         """The weighted sum of the targets' log probabilities, from logits [predictions, vocabulary]."""

@@ -6,6 +6,8 @@ from typing import Any
 from bothways.errors import BothwaysError, suggest
 from bothways.methods.acgpt import ACGPT
 from bothways.methods.block import Block
+from bothways.methods.c2dlm import C2DLM
+from bothways.methods.calr import CaLR
 from bothways.methods.causal import Causal
 from bothways.methods.denoising import Denoising
 from bothways.methods.diffusion import Diffusion
@@ -17,10 +19,12 @@ from bothways.methods.terms import Batch, Example, Term
 
 __all__ = [
     "ACGPT",
+    "C2DLM",
     "METHODS",
     "MLM",
     "Batch",
     "Block",
+    "CaLR",
     "Causal",
     "Denoising",
     "Diffusion",
@@ -34,7 +38,7 @@ __all__ = [
     "restored",
 ]
 
-BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell)
+BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell, C2DLM, CaLR)
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
 
 
@@ -53,7 +57,7 @@ def described(method: Method) -> dict[str, Any]:
         for known in BUILT_IN
         if all(
             getattr(type(method), part, None) is getattr(known, part, None)
-            for part in ("query", "arranged", "stays_causal", "laid_out", "decoding")
+            for part in ("query", "arranged", "stays_causal", "laid_out", "decoding", "plain")
         )
     )
     return {"name": method.name, "settings": asdict(method), "used_as": next(alike, None)}

@@ -32,6 +32,8 @@ class Readouts(nn.Module):
         self.layers = nn.ModuleList(
             nn.Linear(config.hidden_size, table.shape[1]) for _ in range(config.num_hidden_layers)
         )
+        for weight in self.layers.parameters():  # a random readout would send noise into the layers at first
+            nn.init.zeros_(weight)
         # Targets that could move would collapse. An adapter's table cannot, and so needs no copy.
         moves = table.requires_grad and not hasattr(network.model, "peft_config")
         self.table: Tensor

@@ -38,12 +38,17 @@ class GreenShell(Method):
     field_weight: float = within(1.0, 1e-6)
     reach: float = within(1.0, 1e-6)  # ξ, in tokens
     diversity: float = within(0.1, 0)  # β
-    renormalise: Literal["head", "layers", "none"] = "head"
+    renormalise: Literal["head", "layers", "none"] | None = (
+        None  # at the head, unless the layers are cut apart
+    )
     smoothing: float = within(0.1, 0, 0.99)  # ε
     cut: Cut = "none"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(
+            self, "renormalise", self.renormalise or ("layers" if self.cut == "layers" else "head")
+        )
         if self.field == "none" and (self.cut != "none" or self.renormalise == "none"):
             other = "a cut" if self.cut != "none" else "renormalise=none"
             raise BothwaysError(

@@ -31,12 +31,18 @@ class Method(Checked, ABC):
 
     name: ClassVar[str]
     needs_mask: ClassVar[bool] = False
+    needs_graphs: ClassVar[bool] = False
     stays_causal: ClassVar[bool] = True  # whether the model still predicts the next token by a plain pass
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         if "name" in vars(cls):
             METHODS[cls.name] = cls
+
+    @property
+    def plain(self) -> "Method":
+        """The method that this one only adds loss terms to, and whose runs its own are used as."""
+        return self
 
     @property
     def overhang(self) -> int:

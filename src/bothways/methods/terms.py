@@ -10,6 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from bothways.graphs.graph import Graph
 from bothways.layout import NO_TARGET, Layout
 from bothways.model.attention import Attending, Plan, Segment
 from bothways.model.layers import Visitor, visiting
@@ -25,6 +26,7 @@ class Example:
     bos: int
     mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
     eos: int = NO_TARGET  # the last token, if the text ends here and is not merely cut
+    graph: Graph | None = None  # over the tokens, for a method that sets `needs_graphs`
 
 
 class Batch:
@@ -48,6 +50,12 @@ class Batch:
         # Checkpointed layers run again in the backward pass, and the visitor holds this batch.
         plan.collector = self._visitor = None
         return logits
+
+    @property
+    def attention(self) -> list[Attending]:
+        """For each layer. It is kept only if a term sets `reads_attention`."""
+        _ = self.logits
+        return self._attention or []
 
     @cached_property
     def logprobs(self) -> Tensor:

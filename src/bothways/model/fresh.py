@@ -30,10 +30,12 @@ SIZES = {
 }
 
 
-def fresh_tokenizer(texts: Iterable[str], size: int) -> Any:
+def fresh_tokenizer(texts: Iterable[str], size: int, whole_words: bool = False) -> Any:
     """Byte-level BPE, so that it can spell any text. Every method gets the mask, and so the same tokens."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not whole_words)
+    at_spaces = pre_tokenizers.Split(" ", "merged_with_next")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([at_spaces, as_bytes]) if whole_words else as_bytes
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,

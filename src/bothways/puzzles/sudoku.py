@@ -1,11 +1,16 @@
 """4 x 4 Sudoku. A grid is 16 digits, row by row, with 0 for a blank."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator, Set
+from functools import cache, reduce
 from itertools import permutations, product
+from operator import and_
 from random import Random
 from zlib import crc32
 
+from bothways.graphs.graph import Draft
+from bothways.puzzles.problem import Problem, owner
+
+OPTIONS = (("peers", "clues", "proof"),)  # designs of graph
 BLANKS = 8
 DEFAULT_PUZZLES = {"train": 5_000, "validation": 500, "test": 500}
 UNSEEN_GRIDS = 48  # of the 288; no training puzzle can be solved by one of these
@@ -26,9 +31,19 @@ def grids() -> tuple[str, ...]:
     return tuple(sorted(valid, key=lambda grid: crc32(grid.encode())))
 
 
+@cache
+def _having(cell: int, digit: str) -> int:
+    """The grids with that digit there, as bits."""
+    return sum(1 << number for number, grid in enumerate(grids()) if digit in ("0", grid[cell]))
+
+
+def _fitting(puzzle: str, cells: Iterable[int]) -> int:
+    return reduce(and_, (_having(cell, puzzle[cell]) for cell in cells), _having(0, "0"))
+
+
 def solutions(puzzle: str) -> list[str]:
-    clues = [(cell, digit) for cell, digit in enumerate(puzzle) if digit != "0"]
-    return [grid for grid in grids() if all(grid[cell] == digit for cell, digit in clues)]
+    fitting = _fitting(puzzle, range(16))
+    return [grid for number, grid in enumerate(grids()) if fitting >> number & 1]
 
 
 def is_unseen(puzzle: str) -> bool:
@@ -37,14 +52,13 @@ def is_unseen(puzzle: str) -> bool:
 
 
 def puzzles(split: str, count: int | None = None) -> Iterator[tuple[str, str]]:
-    """Distinct puzzles with one solution each. A hash gives each puzzle to one split, so none is in two."""
+    """Distinct puzzles with one solution each."""
     chance, seen = Random(f"sudoku:{split}"), set[str]()
     pool = grids()[UNSEEN_GRIDS:] if split == "train" else grids()
     while len(seen) < (count or DEFAULT_PUZZLES[split]):
         grid, blanks = chance.choice(pool), chance.sample(range(16), BLANKS)
         puzzle = "".join("0" if cell in blanks else digit for cell, digit in enumerate(grid))
-        owner = {0: "test", 1: "validation"}.get(crc32(puzzle.encode()) % 10, "train")
-        if owner == split and puzzle not in seen and len(solutions(puzzle)) == 1:
+        if owner(puzzle) == split and puzzle not in seen and len(solutions(puzzle)) == 1:
             seen.add(puzzle)
             yield puzzle, grid
 
@@ -56,3 +70,42 @@ def prompt(puzzle: str) -> str:
 
 def response(grid: str) -> str:
     return "".join(f" {digit}" for digit in grid)
+
+
+def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Problem]:
+    """Edges run from the puzzle's cells to the answer's. Among the answer's they would form cycles."""
+    for puzzle, grid in puzzles(split, count):
+        draft = Draft()
+        for opening, digits in (("Sudoku:", puzzle), (" =", grid)):
+            draft.write(opening)
+            for cell, digit in enumerate(digits):
+                draft.write(" ")
+                draft.write(digit, (digits, cell))
+        design = next(iter(options), "peers")
+        edges = [
+            ((puzzle, cause), (grid, cell))
+            for cell in range(16)
+            for cause in _causes(puzzle, grid, cell, design)
+        ]
+        yield Problem(prompt(puzzle), response(grid), puzzle, draft.graph(edges))
+
+
+def _causes(puzzle: str, grid: str, cell: int, design: str) -> list[int]:
+    """`peers` is its row, column and box. In the others, a clue depends only on itself.
+
+    For a blank, `clues` is the clues among its peers, and `proof` some clues that force it, with none to
+    spare.
+    """
+    peers = sorted({other for group in GROUPS if cell in group for other in group})
+    if design == "peers":
+        return peers
+    if puzzle[cell] != "0":
+        return [cell]
+    clues = [other for other in range(16) if puzzle[other] != "0"]
+    if design == "clues":
+        return [other for other in clues if other in peers]
+    for spare in sorted(clues, key=lambda other: other in peers):
+        fewer = [other for other in clues if other != spare]
+        if not _fitting(puzzle, fewer) & ~_having(cell, grid[cell]):
+            clues = fewer
+    return clues

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from bothways.report.attention import attention_plot, attention_table
 from bothways.report.text import figure, visible
 
 if TYPE_CHECKING:
@@ -89,5 +90,5 @@ def _table(title: str, headings: list[str]) -> Table:
     return Table(title, *numbers, box=None, pad_edge=False, header_style="dim")
 
 
-TABLES = {"spectrum": spectrum_table, "perturbation": perturbation_table}
-PLOTS = {"spectrum": spectrum_plot, "perturbation": perturbation_plot}
+TABLES = {"attention": attention_table, "spectrum": spectrum_table, "perturbation": perturbation_table}
+PLOTS = {"attention": attention_plot, "spectrum": spectrum_plot, "perturbation": perturbation_plot}

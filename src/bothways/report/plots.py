@@ -30,7 +30,7 @@ def loss_plot(entries: list[dict[str, Any]], path: Path) -> None:
         other.plot(
             [e["step"] for e in having], [e["monitored"][metric] for e in having], "o-", color=COLOURS[0]
         )
-        other.set(xlabel="step", ylabel=_plain(metric))
+        other.set(xlabel="step", ylabel=plain(metric))
     for (name, label), colour in zip(
         {"loss": "training", "validation_loss": "validation"}.items(), COLOURS, strict=False
     ):
@@ -68,13 +68,13 @@ def curves(panels: Sequence[Panel], columns: int = 3) -> Figure:
                     "markersize": 4 if len(xs) < 20 else 1.5,
                 }
                 [handles[name]] = axes.plot(xs, ys, color=_colour(names.index(name)), **style)
-        axes.set(xlabel=_plain(panel.x_label), ylabel=_plain(panel.y_label))
+        axes.set(xlabel=plain(panel.x_label), ylabel=plain(panel.y_label))
         axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
         for axis in [axes.xaxis] * panel.log_x:
             axis.set_major_locator(LogLocator(base=2))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_locator(NullLocator())
-    figure.legend(handles.values(), map(_plain, handles), frameon=False, loc="outside right upper")
+    figure.legend(handles.values(), map(plain, handles), frameon=False, loc="outside right upper")
     return figure
 
 
@@ -88,10 +88,10 @@ def dots(panels: Mapping[str, Mapping[str, Sequence[float]]], columns: int = 4) 
         for row, name in enumerate(names):
             seeds = values.get(name, [])
             axes.scatter(seeds, [row] * len(seeds), color=_colour(row), s=20, alpha=0.7, linewidths=0)
-        labels = [_plain(name) if place % columns == 0 else "" for name in names]
+        labels = [plain(name) if place % columns == 0 else "" for name in names]
         axes.set_yticks(range(len(names)), labels)
         axes.set_ylim(len(names) - 0.5, -0.5)
-        axes.set_title(_plain(title), fontsize=10)
+        axes.set_title(plain(title), fontsize=10)
     return figure
 
 
@@ -109,7 +109,7 @@ def _colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def _plain(label: str) -> str:
+def plain(label: str) -> str:
     """matplotlib reads text between dollar signs as mathematics."""
     return visible(label).replace("$", r"\$")
 

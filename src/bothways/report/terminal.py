@@ -9,7 +9,14 @@ from rich.text import Text
 from bothways.report.text import duration, figure, stretches, visible, without_future
 
 if TYPE_CHECKING:
-    from bothways.results import EvalResult, FillResult, GenerateResult, ScoreResult, TrainResult
+    from bothways.results import (
+        AnnotateResult,
+        EvalResult,
+        FillResult,
+        GenerateResult,
+        ScoreResult,
+        TrainResult,
+    )
 
 SHOWN_CONTEXT = 40
 HEAT = {2: "green", 6: "yellow", 12: "dark_orange"}  # up to this many bits; red beyond
@@ -107,6 +114,27 @@ def train_table(result: "TrainResult") -> RenderableType:
         **{reason.lower(): f"{count:,}" for reason, count in result.not_used_whole.items()},
     }
     table = _table(Column(Text(visible(result.method))), Column(Text(visible(result.run)), overflow="fold"))
+    for row in rows.items():
+        table.add_row(*row)
+    return table
+
+
+def annotate_table(result: "AnnotateResult") -> RenderableType:
+    rows = {"graphs": f"{result.graphs:,} for {result.rows:,} rows"}
+    counts = {"repaired": result.repaired, "rejected": result.rejected, "failed": len(result.failed)}
+    rows |= {name: f"{count:,}" for name, count in (counts | {"reused": result.reused}).items() if count}
+    if result.input_tokens:
+        cost = "" if result.cost is None else f", costing {result.cost:,.4f}"
+        rows["tokens"] = f"{result.input_tokens:,} in and {result.output_tokens:,} out{cost}"
+    if result.agreement is not None:
+        rows["edges"] = (
+            "precision {precision:.1%} of {edges:,}, recall {recall:.1%} of {rule_edges:,}".format(
+                **result.agreement
+            )
+        )
+    table = _table(
+        Column(Text(visible(result.labelled_by))), Column(Text(visible(result.output)), overflow="fold")
+    )
     for row in rows.items():
         table.add_row(*row)
     return table

@@ -5,11 +5,18 @@ import re
 # Control characters move a terminal's cursor, direction overrides reorder a line, and a lone
 # surrogate cannot be written at all.
 UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def visible(text: str, keep: str = "") -> str:
     """The text with each unsafe character written as its escape, except for those in `keep`."""
     return UNSAFE.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+
+
+def inert(cell: str) -> str:
+    """A spreadsheet would run some texts as formulas. After an apostrophe they are text."""
+    return "'" + cell if FORMULA.match(cell) and not NUMBER.fullmatch(cell.strip()) else cell
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from bothways.settings.checked import Checked, within
 
 DEFAULT_THRESHOLD = 0.9
 DEFAULT_BLOCK = 32
-DECODING = ("threshold", "per_pass", "block", "cache")  # the settings that a task may vary
+DECODING = ("threshold", "per_pass", "block", "cache", "revise")  # the settings that a task may vary
 CacheKind = Literal["exact", "static", "none", "prefix", "dual"]
 
 
@@ -26,6 +26,7 @@ class GenerateOptions(TypedDict, total=False):
     per_pass: int | None
     block: int | None
     cache: CacheKind
+    revise: int | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class GenerateSettings(Checked):
     per_pass: int | None = within(None, 1, limits.GENERATED_TOKENS)
     block: int | None = within(None, 1, limits.GENERATED_TOKENS)
     cache: CacheKind = "exact"
+    revise: int | None = within(None, 1, limits.GENERATED_TOKENS)
 
     def __post_init__(self) -> None:
         super().__post_init__()

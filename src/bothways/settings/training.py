@@ -71,6 +71,7 @@ class TrainSettings(DataSettings):
     tuning: Tuning | None = None
     rank: int = within(16, 1, 4096)
     vocabulary_size: int | None = within(None, 258, 1_000_000)
+    whole_words: bool | None = None  # by default only for task:stg, whose fields are then a token each
 
     batch_size: int = within(8, 1, limits.BATCH_ROWS)
     lr: float | None = within(None, 1e-12)

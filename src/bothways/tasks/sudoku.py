@@ -54,7 +54,9 @@ def _mark(puzzle: str, answer: str) -> tuple[int, int, bool]:
 
 def _all(data: str) -> Iterator[tuple[str, str | BothwaysError]]:
     if data.startswith(generated.PREFIX):
-        yield from ((data, puzzle) for puzzle, _ in generated.generated_puzzles(data, "test"))
+        if (own := generated.Generated.read(data)).name != "sudoku":
+            raise BothwaysError(f"sudoku cannot be measured on {data}; use task:sudoku.")
+        yield from ((data, puzzle) for puzzle, _ in sudoku.puzzles(own.split or "test", own.count))
         return
     path = Path(data).expanduser()
     tables = [file for file in sorted(path.glob("*")) if FORMATS.get(extension(file.name), "text") != "text"]

@@ -98,9 +98,15 @@ class Cluster:
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """For weights that `spread` did not wrap."""
-        for parameter in parameters if self.size > 1 else ():
-            if parameter.grad is not None:
-                distributed.all_reduce(parameter.grad.div_(self.size))
+        if self.size == 1 or not parameters:
+            return
+        users = self.total(
+            [parameter.grad is not None for parameter in parameters]
+        )  # an expert may be idle here
+        for parameter in (parameter for parameter, count in zip(parameters, users, strict=True) if count):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            distributed.all_reduce(parameter.grad.div_(self.size))
 
     def whole(self, tensor: Tensor) -> Tensor:
         """Every process must ask, as each holds a part."""

@@ -55,6 +55,8 @@ def read_request(
     if not chosen.is_one_graph or settings.monitor:
         refuse_sharding(settings.fsdp, chosen.name if not chosen.is_one_graph else "--monitor")
     monitors(settings)
+    if chosen.needs_graphs and record is None:
+        Corpus(settings, with_graphs=True).check_graphs()
     if record is not None:
         before = {"method": record.method["name"], **record.method["settings"], **record.settings}
         _refuse_changes(run, before, {"method": chosen.name, **asdict(chosen), **asdict(settings)})

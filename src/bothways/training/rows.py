@@ -22,10 +22,10 @@ MOST_HELD_OUT = 10  # one row in this many
 
 
 def tokenise(
-    folder: Path, settings: TrainSettings, vocabulary: Vocabulary, messages: Messages
+    folder: Path, settings: TrainSettings, vocabulary: Vocabulary, messages: Messages, with_graphs: bool
 ) -> dict[str, Any]:
     """Write the rows that a run trains and validates on, and return what to record about them."""
-    corpus, totals = Corpus(settings, warn=messages.say), Totals()
+    corpus, totals = Corpus(settings, warn=messages.say, with_graphs=with_graphs), Totals()
     with messages.progress(lambda: ("tokens read", totals.tokens, settings.corpus_tokens)):
         rows = packed_rows(corpus.passages(), vocabulary, settings.length, corpus.tally)
         RowStore(folder / "train").write(rows, totals, settings.corpus_tokens)
@@ -35,9 +35,15 @@ def tokenise(
             f"{corpus.name} is too small: it gives {totals.tokens} tokens, "
             f"and training needs {FEWEST_TOKENS}. {reason}"
         )
+    if with_graphs and not totals.graphs:
+        raise corpus.no_graphs()
     if settings.validation:
         held_out = Corpus(
-            replace(settings, data=settings.validation, part="all"), "validation", messages.say, corpus.tally
+            replace(settings, data=settings.validation, part="all"),
+            "validation",
+            messages.say,
+            corpus.tally,
+            with_graphs,
         )
         rows = packed_rows(held_out.passages(), vocabulary, settings.length, corpus.tally)
         RowStore(folder / "validation").write(rows, Totals(), settings.corpus_tokens)
@@ -90,5 +96,5 @@ def laid_out(rows: Sequence[Row], method: Method, blank: Example) -> Iterator[tu
     for row in rows:
         chance = Random(row.noise)
         for piece in row.pieces:
-            example = replace(blank, tokens=piece.tokens, prompt=piece.prompt)
+            example = replace(blank, tokens=piece.tokens, prompt=piece.prompt, graph=piece.graph)
             yield example, method.layouts(example, chance)

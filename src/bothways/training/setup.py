@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from bothways import __version__, limits
+from bothways.corpus.generated import generator_of
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore
 from bothways.decode.decoder import blank_example
 from bothways.errors import BothwaysError
 from bothways.methods import Example, Method, described, restored
 from bothways.methods.method import Decoding
+from bothways.methods.objective import Objective
 from bothways.model.check import checked_network
 from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
 from bothways.model.layers import untie_head
@@ -56,14 +58,14 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     torch.manual_seed(settings.seed)
     opened = _starting_point(settings, cluster, messages)
     model, tokenizer = opened.model, opened.tokenizer
-    base = None if opened.record is None else restored(opened.record.method)
+    base = None if opened.record is None else restored(opened.record.method).plain
     method = request.method.starting_from(not settings.is_fresh, base)
-    mask = claim_mask_token(model, tokenizer) if request.method.needs_mask else None
+    mask = claim_mask_token(model, tokenizer) if method.plain.needs_mask else None
     if method.gradient_cut != "none":
         untie_head(model)  # or the head's gradient would reach the first layer's input
     network, vocabulary = checked_network(model, tokenizer)
     network.require_layouts()
-    longest = settings.length if network.context is None else network.context - 1 - method.overhang
+    longest = settings.length if network.context is None else network.context - 1 - method.plain.overhang
     if settings.length > longest:
         if "length" in request.chosen or longest < limits.SMALLEST_WINDOW:
             raise BothwaysError(
@@ -78,10 +80,13 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     cure = "use a smaller model or --length, LoRA, or --activation-checkpointing"
     require_memory(needed, cluster.device, "This training", cure)
 
+    with torch.random.fork_rng([]):
+        Objective(method, network)  # its terms may refuse this model
+
     def write() -> None:
         shutil.rmtree(run.tokens_folder, ignore_errors=True)
         with storage.whole_folder(run.tokens_folder) as tokens:
-            corpus = tokenise(tokens, settings, vocabulary, messages)
+            corpus = tokenise(tokens, settings, vocabulary, messages, method.needs_graphs)
             is_folder = not settings.is_fresh and Path(opened.source).is_dir()
             Record(
                 method=described(method),
@@ -89,7 +94,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
                 base=None if settings.is_fresh else opened.source,
                 base_from_run=os.path.relpath(opened.source, run.path.resolve()) if is_folder else None,
                 base_revision=getattr(model.config, "_commit_hash", None),
-                window=_window(method, settings, opened.record),
+                window=_window(method.plain, settings, opened.record),
                 mask_token=mask,
                 embedding_rows=model.get_input_embeddings().num_embeddings,
                 corpus=corpus,
@@ -122,7 +127,8 @@ def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: 
         )
         if not same_names or len(RowStore(run.tokens_folder / "train")) != record.corpus["rows"]:
             with storage.whole_folder(run.tokens_folder) as tokens:
-                if tokenise(tokens, settings, vocabulary, messages)["checksum"] != record.corpus["checksum"]:
+                found = tokenise(tokens, settings, vocabulary, messages, request.method.needs_graphs)
+                if any(found[key] != record.corpus.get(key, 0) for key in ("checksum", "graphs_checksum")):
                     raise BothwaysError(
                         f"{run.path} was trained on other text than {Corpus(settings).name} holds now; "
                         f"give the same data, or start a new run from it with -m {run.path}."
@@ -140,11 +146,15 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
         if hasattr(opened.model, "peft_config"):
             raise BothwaysError(f"{settings.model} is an adapter; merge it first, as `bothways export` does.")
         return opened
-    size = SIZES[settings.model]
+    size, whole_words = SIZES[settings.model], settings.whole_words
+    if whole_words is None:
+        whole_words = all(generator_of(name) == "stg" for name in settings.data)
     with messages.waiting("learning a tokenizer"):
         tokenizer = cluster.on_first(
             lambda: fresh_tokenizer(
-                Corpus(settings).sample(settings.corpus_tokens), settings.vocabulary_size or size.vocabulary
+                Corpus(settings).sample(settings.corpus_tokens),
+                settings.vocabulary_size or size.vocabulary,
+                whole_words,
             )
         )
     model = fresh_model(size, tokenizer, settings.length, settings.seed)
@@ -153,7 +163,7 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
 
 def _window(method: Method, settings: TrainSettings, base: Record | None) -> int | None:
     """A pretrained model keeps its context if it keeps its attention. Any other knows only rows this long."""
-    attention = Decoding() if base is None else restored(base.method).decoding
+    attention = Decoding() if base is None else restored(base.method).plain.decoding
     if settings.is_fresh or not (method.stays_causal or method.decoding.kind == attention.kind != "causal"):
         return settings.length + 1
     return None if base is None or base.window is None else max(base.window, settings.length + 1)

@@ -1,0 +1,1 @@
+"""Giving examples concept graphs, by rule or by a teacher model."""

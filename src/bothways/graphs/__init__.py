@@ -1,0 +1,1 @@
+"""Concept graphs: which parts of an example cause which."""

@@ -1,0 +1,93 @@
+"""Graphs that need no teacher."""
+
+import re
+from collections.abc import Callable
+from itertools import combinations
+
+from bothways import limits
+from bothways.errors import BothwaysError
+from bothways.graphs.graph import Graph, Span
+
+NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+")
+CALCULATION = re.compile(r"<<([^<>=]*)=([^<>=]*)>>")
+FINAL = re.compile(r"####\s*(-?[\d,.]+)")
+WORDS = [
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
+SPELLED = {word: value for value, word in enumerate(WORDS)} | {
+    "twice": 2,
+    "half": 2,
+    "double": 2,
+    "dozen": 12,
+}
+QUANTITY = re.compile(rf"{NUMBER.pattern}|\b(?:{'|'.join(SPELLED)})\b", re.IGNORECASE | re.ASCII)
+
+# From a prompt and a response to the response to train on, and its graph.
+Rule = Callable[[str, str], tuple[str, Graph]]
+
+
+def calculator(prompt: str, response: str) -> tuple[str, Graph]:
+    """GSM8K's <<48/2=24>>: a result is caused by the latest earlier result, or else quantity, of each
+    operand's value.
+
+    The annotations are taken out of the response. An operand that is neither, such as 60 minutes an hour, has
+    no edge.
+    """
+    known: dict[float, Span] = {}
+    for match in reversed([*QUANTITY.finditer(prompt)]):
+        known[_value(match[0])] = match.span()
+    clean, edges, removed = CALCULATION.sub("", response), [], 0
+    for match in CALCULATION.finditer(response):
+        place, removed = match.start() - removed, removed + len(match[0])
+        result, stated = NUMBER.search(match[2]), NUMBER.search(clean, place, place + 30)
+        if result is None or stated is None or _value(stated[0]) != _value(result[0]):
+            continue
+        effect = len(prompt) + stated.start(), len(prompt) + stated.end()
+        operands = map(_value, NUMBER.findall(match[1]))
+        edges += [(known[value], effect) for value in operands if known.get(value, effect) != effect]
+        known[_value(result[0])] = effect
+    final = FINAL.search(clean)
+    if final and (number := NUMBER.search(clean, final.start(1))) and edges:
+        effect = len(prompt) + number.start(), len(prompt) + number.end()
+        edges += [(cause, effect) for cause in [known.get(_value(number[0]), effect)] if cause != effect]
+    if not edges:
+        raise BothwaysError("It has no <<calculation>> whose operands are in the text; try --rules steps.")
+    return clean, from_spans(edges)
+
+
+def steps(prompt: str, response: str) -> tuple[str, Graph]:
+    """Each line, or in one line each sentence, is caused by the prompt and by every step before it."""
+    has_lines = "\n" in response.strip()
+    found = re.finditer(r"\S(?:.*\S)?" if has_lines else r"\S.*?(?:[.!?。](?=\s|$)|$)", response.rstrip())
+    spans = [(len(prompt) + match.start(), len(prompt) + match.end()) for match in found]
+    size = -(-len(spans) // limits.STEPS)  # a long derivation is read in stretches
+    merged = [
+        (spans[at][0], spans[min(at + size, len(spans)) - 1][1]) for at in range(0, len(spans), size or 1)
+    ]
+    if len(parts := [(0, len(prompt))] * bool(prompt.strip()) + merged) < 2:
+        raise BothwaysError("It has no prompt and only one step; give it more.")
+    return response, from_spans([*combinations(parts, 2)])
+
+
+def from_spans(edges: list[tuple[Span, Span]]) -> Graph:
+    concepts = sorted({span for edge in edges for span in edge})
+    return Graph(concepts, [*dict.fromkeys((concepts.index(a), concepts.index(b)) for a, b in edges)])
+
+
+def _value(written: str) -> float:
+    return SPELLED[written.casefold()] if written.casefold() in SPELLED else float(written.replace(",", ""))
+
+
+RULES: dict[str, Rule] = {"gsm8k": calculator, "steps": steps}

@@ -1,0 +1,101 @@
+"""C²DLM (arXiv 2511.22146): teach attention to rest on a token's causes, and to avoid its effects.
+
+The paper gives the ingredients. The formulas are our reconstruction:
+
+    A[i, j] = mean over heads and layers of attention[i, j] |V_j|, with each row scaled to sum to 1
+    a1, a0  = row i's mean over its causes, and over the other slots that it sees
+    row i   = relu(α / (1 + α) - a1 / (a1 + a0)) + λ Σ_(effects j) A[i, j]²
+    loss    = the layout's own + γ(progress) × the mean over rows that the graph says anything about
+
+Without the scaling, a model could shrink its values to escape the penalty.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bothways.errors import BothwaysError
+from bothways.methods.guided import Guided
+from bothways.methods.terms import Batch, Term
+from bothways.model.network import Network
+from bothways.model.reading import attention_shares
+from bothways.settings.checked import within
+
+
+@dataclass(frozen=True)
+class C2DLM(Guided):
+    name = "c2dlm"
+
+    alpha: float = within(3.0, 0)
+    suppression: float = within(1.0, 0)  # λ
+    gamma_min: float = within(0.1, 0)
+    gamma_max: float = within(1.0, 0)
+    gamma_peak: float = within(0.1, 0, 1)  # T1 and T2, as shares of the run
+    gamma_end: float = within(1.0, 0, 1)
+    gamma_schedule: bool = True  # without it, γ stays at its largest
+    value_weights: bool = True
+    layers: tuple[int, ...] = ()  # from 0; by default all
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gamma_min > self.gamma_max or self.gamma_peak > self.gamma_end:
+            raise BothwaysError("gamma_min is above gamma_max, or gamma_peak after gamma_end; swap them.")
+
+    def terms(self) -> list[Term]:
+        return [*self.plain.terms(), Reattention(self)]
+
+
+@dataclass
+class Reattention(Term):
+    name = "reattention"
+    reads_attention = True
+    method: C2DLM
+
+    def attach(self, network: Network) -> None:
+        depth = network.config.num_hidden_layers
+        if not all(0 <= layer < depth for layer in self.method.layers):
+            raise BothwaysError(f"The model has {depth} layers; give layers from 0 to {depth - 1}.")
+
+    def weight(self, progress: float) -> float:
+        own = self.method
+        if not own.gamma_schedule or progress == own.gamma_peak:
+            return own.gamma_max
+        if progress < own.gamma_peak:
+            height = progress / own.gamma_peak
+        else:
+            height = (
+                (own.gamma_end - progress) / (own.gamma_end - own.gamma_peak)
+                if progress < own.gamma_end
+                else 0
+            )
+        return own.gamma_min + (own.gamma_max - own.gamma_min) * height
+
+    def count(self, batch: Batch) -> float:
+        return sum(int(built.guide.any(1).sum()) for built in batch.layouts if built.guide is not None)
+
+    def total(self, batch: Batch) -> Tensor:
+        own, guides = self.method, [built.guide for built in batch.layouts]
+        rows = [
+            torch.empty(0, dtype=torch.long) if one is None else one.any(1).nonzero()[:, 0] for one in guides
+        ]
+        if not any(map(len, rows)):
+            return batch.logits.new_zeros(())
+        layers = [batch.attention[layer] for layer in own.layers] or batch.attention
+        shares, sees = attention_shares(layers, batch.layouts, rows, own.value_weights)  # [rows, longest]
+        width = shares.shape[1]
+        padded = (
+            torch.nn.functional.pad(g[r], (0, width - g.shape[1]))
+            for g, r in zip(guides, rows, strict=True)
+            if g is not None
+        )
+        guide = torch.cat([*padded]).to(shares.device)
+
+        def mean_over(chosen: Tensor) -> Tensor:
+            return (shares * chosen).sum(1) / chosen.sum(1).clamp(min=1)
+
+        causes, neutral = guide > 0, sees & (guide == 0)
+        a1, a0 = mean_over(causes), mean_over(neutral)
+        shortfall = (own.alpha / (1 + own.alpha) - a1 / (a1 + a0).clamp(min=1e-12)).relu()
+        has_both = causes.any(1) & neutral.any(1)
+        return (shortfall * has_both).sum() + own.suppression * (shares * (guide < 0)).square().sum()

@@ -1,0 +1,175 @@
+"""CaLR (arXiv 2609.20981): the smallest change that would flip an answer should lie in the answer's causes.
+
+The paper gives the ingredients. The formulas are our reconstruction. z is the states of the unmasked slots, y
+the true token of one masked effect, y' its strongest rival, and w is 0 on its causes and at least 1
+elsewhere:
+
+    l(δ) = softplus(logit_y(z + δ) - logit_y'(z + δ))
+    δ*   = argmin l(δ) + ρ/2 |δ|²                R = Σ_j w_j |δ*_j|² / |δ*|²
+
+At δ*, ∇l + ρδ = 0, and differentiating that gives R's gradient with no need to unroll the search:
+
+    (∇²l + ρI) u = ∂R/∂δ                         ∇_θ R = -∇_θ <∇_δ l, u>
+
+The first-order variant takes δ* along -∇l(0).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from bothways.errors import BothwaysError
+from bothways.layout import Layout
+from bothways.methods.counterfactual import Counterfactuals
+from bothways.methods.guided import Guided
+from bothways.methods.terms import Batch, Example, Term
+from bothways.model.network import Network
+from bothways.settings.checked import within
+from bothways.settings.training import TrainSettings
+
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class CaLR(Guided):
+    name = "calr"
+
+    revision_weight: float = within(1.0, 0)
+    first_order: bool = False
+    first_step: float = within(
+        0.1, 1e-6
+    )  # sets ρ for each example: the search's first step, over a state's length
+    rho: float | None = within(None, 1e-9)  # or ρ itself
+    inner_steps: int = within(3, 1, 1000)
+    cg_steps: int = within(3, 0, 1000)
+    reverse_weight: float = within(2.0, 0)  # w, on the slots that the effect itself causes
+    depth: int = within(0, 0)  # where z is: 0 is the embeddings
+
+    @property
+    def is_one_graph(self) -> bool:
+        return False
+
+    def check(self, settings: TrainSettings) -> None:
+        if settings.activation_checkpointing:
+            raise BothwaysError(
+                "CaLR differentiates twice, and keeps every layer; drop --activation-checkpointing."
+            )
+
+    def layouts(self, example: Example, chance: Random) -> list[Layout]:
+        """Each effect needs a search of its own, so a layout keeps one that has a cause in plain view."""
+        kept = []
+        for built in super().layouts(example, chance):
+            guide = built.guide
+            if guide is not None:
+                rows = ((guide > 0) & (built.tokens != example.mask)).any(1).nonzero()[:, 0].tolist()
+                guide = guide * (torch.arange(len(guide)) == chance.choice(rows))[:, None] if rows else None
+            kept.append(replace(built, guide=guide))
+        return kept
+
+    def terms(self) -> list[Term]:
+        revision = Revision(self)
+        checks = [] if self.first_order else [Logged(name, revision) for name in ("residual", "flipped")]
+        return [*self.plain.terms(), revision, *checks]
+
+
+@dataclass
+class Revision(Term):
+    name = "revision"
+    method: CaLR
+
+    def attach(self, network: Network) -> None:
+        self._network, depth = network, network.config.num_hidden_layers
+        self.checks: dict[str, Tensor] = {}
+        if self.method.depth >= depth:
+            raise BothwaysError(f"Nothing attends after layer {depth}; give a depth from 0 to {depth - 1}.")
+
+    def weight(self, progress: float) -> float:
+        return self.method.revision_weight
+
+    def count(self, batch: Batch) -> float:
+        return sum(built.guide is not None for built in batch.layouts)
+
+    def total(self, batch: Batch) -> Tensor:
+        own, learns = self.method, torch.is_grad_enabled()
+        self.checks = dict.fromkeys(("residual", "flipped"), torch.zeros((), device=self._network.device))
+        if not self.count(batch):
+            return self.checks["residual"]
+        with (
+            self._network.inferring(),
+            torch.enable_grad(),
+        ):  # with dropout, each pass would have its own minimum
+            flips = Counterfactuals(batch, own.depth, own.reverse_weight)
+            if own.first_order:
+                return flips.outside(flips.slope(None, differentiable=learns, of_margin=True)).sum()
+            delta, rho = self._minimum(flips)
+            slope = flips.slope(delta.requires_grad_(), differentiable=learns)
+            outside = flips.outside(delta).sum()
+            with torch.no_grad():
+                gap, pull = slope + rho * delta, rho * delta
+                residuals = (flips.dot(gap, gap) / flips.dot(pull, pull).clamp(min=TINY)).sqrt()
+                self.checks = {"residual": residuals.sum(), "flipped": flips.flipped.sum().float()}
+            if not learns:
+                return outside.detach()
+
+            def curvature(direction: Tensor) -> Tensor:
+                return torch.autograd.grad(slope, delta, direction, retain_graph=True)[0] + rho * direction
+
+            u = conjugate_gradients(
+                curvature, torch.autograd.grad(outside, delta)[0], rho, flips, own.cg_steps
+            )
+            surrogate = -(slope * u).sum()
+            return outside.detach() + surrogate - surrogate.detach()
+
+    def _minimum(self, flips: Counterfactuals) -> tuple[Tensor, Tensor]:
+        """δ*, and ρ for each slot.
+
+        After the first, steps are halved: a whole one overshoots where l bends.
+        """
+        own, slope = self.method, flips.slope(None, differentiable=False)
+        rho = flips.dot(slope, slope).sqrt() / (own.first_step * flips.state_length)
+        rho = flips.each_slot(rho.clamp(min=1e-12) if own.rho is None else torch.full_like(rho, own.rho))
+        delta = -slope / rho
+        for _ in range(own.inner_steps - 1):
+            delta = (delta - flips.slope(delta.clone().requires_grad_(), differentiable=False) / rho) / 2
+        return delta, rho
+
+
+@dataclass
+class Logged(Term):
+    """How far the search is from a stationary point, against ρ|δ|, and how often it flips the answer."""
+
+    name: str
+    revision: Revision
+
+    def weight(self, progress: float) -> float:
+        return 0.0
+
+    def count(self, batch: Batch) -> float:
+        return self.revision.count(batch)
+
+    def total(self, batch: Batch) -> Tensor:
+        return self.revision.checks[self.name]
+
+
+def conjugate_gradients(
+    curvature: Callable[[Tensor], Tensor], wanted: Tensor, rho: Tensor, flips: Counterfactuals, steps: int
+) -> Tensor:
+    """Solves curvature(u) = wanted for each example. One that meets negative curvature stops where it is."""
+    u, residual, direction = wanted / rho, wanted, wanted  # the first is for one that stops at once
+    size = flips.dot(residual, residual)
+    is_live = torch.ones_like(size, dtype=torch.bool)
+    for step in range(steps):
+        bent = curvature(direction)
+        bend = flips.dot(direction, bent)
+        is_live = is_live & (bend > TINY)
+        stride = flips.each_slot(torch.where(is_live, size / bend, 0))
+        u = torch.where(flips.each_slot(is_live), (u if step else 0) + stride * direction, u)
+        residual, before = residual - stride * bent, size
+        size = flips.dot(residual, residual)
+        direction = (
+            residual + flips.each_slot(torch.where(is_live, size / before.clamp(min=TINY), 0)) * direction
+        )
+    return u

@@ -1,0 +1,73 @@
+"""STG, COT-OrderPerturb and GSM8K: reading their problems, and marking the answer in what a model wrote."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean
+
+from bothways import limits
+from bothways.corpus import generated
+from bothways.corpus.passage import Tally
+from bothways.corpus.sources import Corpus
+from bothways.errors import BothwaysError
+from bothways.puzzles.problem import Problem
+from bothways.settings.training import DataSettings
+
+NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+ANSWERS = {
+    "stg": re.compile(r"^\s*(High|Low|\d+)"),
+    "order": re.compile(r"Answer\s*(\d+)"),
+    "gsm8k": re.compile(rf"####\s*\$?({NUMBER})"),
+}
+
+
+def read_problems(task: str, data: str, limit: int | None) -> tuple[dict[str, list[Problem]], list[str]]:
+    """The problems of each metric, and what could not be used."""
+    if limit is not None:
+        limits.check_range("limit", limit, 1, limits.EXAMPLES)
+    tally = Tally()
+    if (name := generated.generator_of(data)) is None:
+        sets = {"accuracy": _from_file(task, data, tally)}
+    elif name != task:
+        raise BothwaysError(f"{task} cannot be measured on {data}; use task:{task}.")
+    elif task == "stg":
+        own = generated.Generated.read(data)
+        sizes = [word for word in own.options if word not in ("iid", "ood")]
+        sets = {kind: replace(own, options=(*sizes, kind)).problems("test") for kind in ("iid", "ood")}
+    else:
+        sets = {"accuracy": generated.Generated.read(data).problems("test")}
+    found = {metric: list(islice(problems, limit or limits.EXAMPLES)) for metric, problems in sets.items()}
+    if not all(found.values()):
+        raise BothwaysError(
+            f"{data} has no {task} problem. {' '.join(tally.lines()) or 'Give prompts and responses.'}"
+        )
+    return found, tally.lines()
+
+
+def marks(task: str, problems: dict[str, list[Problem]], written: dict[str, list[str]]) -> dict[str, float]:
+    """An answer that cannot be parsed is wrong."""
+    metrics, parsed = {}, []
+    for metric, own in problems.items():
+        answers = [answer_in(task, text) for text in written[metric]]
+        parsed += [answer is not None for answer in answers]
+        metrics[metric] = fmean(ours == _plain(one.answer) for ours, one in zip(answers, own, strict=True))
+    return metrics | {"parsed": fmean(parsed)}
+
+
+def answer_in(task: str, text: str) -> str | None:
+    return None if (found := ANSWERS[task].search(text)) is None else _plain(found[1])
+
+
+def _plain(answer: str) -> str:
+    """1,000.0 is 1000."""
+    answer = answer.replace(",", "")
+    return answer.rstrip("0").rstrip(".") if "." in answer else answer
+
+
+def _from_file(task: str, data: str, tally: Tally) -> Iterator[Problem]:
+    for passage in Corpus(DataSettings(data=(data,)), "test", tally=tally).passages():
+        if isinstance(passage.prompt, str) and (answer := answer_in(task, passage.text)) is not None:
+            yield Problem(passage.prompt, passage.text, answer)
+        else:
+            tally.add("Rows skipped", f"{passage.place} has no prompt, or no answer in {task}'s form.")

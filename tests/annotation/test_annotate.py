@@ -1,0 +1,196 @@
+"""A teacher's faults, against a fake one on loopback."""
+
+import csv
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import bothways
+from bothways.annotation.repair import repaired
+
+KEY = "sk-not-a-real-key"
+ROWS = 6
+
+
+def links(**causes):
+    return json.dumps({"links": [{"effect": effect, "causes": own} for effect, own in causes.items()]})
+
+
+class Fake(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"object": "list", "data": [{"id": "/models/fake"}]})
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        number = int(json.loads(body["messages"][-1]["content"])["problem"].split()[1])
+        with server.lock:
+            server.asked.append((number, time.monotonic(), body, self.headers["Authorization"]))
+            server.open += 1
+            server.busiest = max(server.busiest, server.open)
+        reply = server.script(number, body) or links(**{str(number + 100): [f"{number} cats", "dogs"]})
+        with server.lock:
+            server.open -= 1
+        usage = {"prompt_tokens": 100, "completion_tokens": 10}
+        self.send(
+            *(200, {"choices": [{"message": {"content": reply}}], "usage": usage})
+            if isinstance(reply, str)
+            else reply
+        )
+
+    def send(self, status, body, headers=()):
+        try:
+            self.send_response(status)
+            for header in [("Content-Type", "application/json"), *headers]:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+        except OSError:  # the client gave up
+            pass
+
+    def log_message(self, *unused):
+        pass
+
+
+@pytest.fixture
+def teacher(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Fake) as server:
+        server.asked, server.open, server.busiest, server.lock = [], 0, 0, threading.Lock()
+        server.script, server.address = lambda *_: None, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = (
+        {"question": f"=Add {n} cats to 100 dogs.", "answer": f"Sum: <<{n}+100={n + 100}>>{n + 100}"}
+        for n in range(1, ROWS + 1)
+    )
+    (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.fixture
+def annotate(cli, data, teacher, tmp_path):
+    def run(*flags):
+        teacher.asked.clear()
+        usual = ["--teacher", teacher.address, "--against", "gsm8k", "--retries", 0, "--json"]
+        return cli("annotate", data, "--output", tmp_path / "out.jsonl", *usual, *flags)
+
+    return run
+
+
+def written(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+
+
+def test_a_teachers_graphs_are_labelled_counted_checked_and_sampled(annotate, teacher, tmp_path):
+    teacher.script = lambda *_: time.sleep(0.03)
+    done = annotate(
+        "--concurrency", 2, "--input-price", 10, "--output-price", 100, "--review", tmp_path / "r.csv"
+    )
+    [result] = done.records
+    assert (result["graphs"], result["input_tokens"], result["cost"]) == (ROWS, 600, pytest.approx(0.012))
+    assert result["agreement"] == {"precision": 0.5, "recall": 0.5, "edges": 12, "rule_edges": 12}
+    assert teacher.busiest == 2
+    _, _, body, authorization = teacher.asked[0]
+    assert (body["response_format"]["type"], authorization) == ("json_schema", f"Bearer {KEY}")
+    assert "<<" not in json.dumps(body)
+    rows = written(tmp_path)
+    assert [row["graph"] for row in rows] == [
+        {str(n + 100): [f"{n} cats", "dogs"]} for n in range(1, ROWS + 1)
+    ]
+    assert {(row["format"], row["labelled_by"]) for row in rows} == {(1, "model:fake")}
+    assert not any(KEY in file.read_text() for file in tmp_path.iterdir())
+    sample = list(csv.DictReader((tmp_path / "r.csv").open(encoding="utf-8-sig", newline="")))
+    assert (len(sample), sample[0]["is_right"], sample[0]["text"][:5]) == (12, "", "'=Add")
+
+
+def test_a_rate_limit_is_waited_out(annotate, teacher):
+    teacher.script = lambda *_: len(teacher.asked) == 1 and (429, {}, [("Retry-After", "0.7")])
+    assert annotate("--retries", 1, "--limit", 1).records[0]["graphs"] == 1
+    assert teacher.asked[1][1] - teacher.asked[0][1] >= 0.7
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda: (500, {"error": KEY}), lambda: time.sleep(1), lambda: (200, ["babble"])],
+    ids=["dead", "slow", "odd"],
+)
+def test_no_finished_row_is_lost_or_paid_for_twice(annotate, teacher, tmp_path, fault):
+    teacher.script = lambda number, _: number in (2, 5) and fault()
+    first = annotate("--timeout", 0.6)
+    assert (first.status, len(first.records[0]["failed"]), len(written(tmp_path))) == (1, 2, 4)
+    assert KEY not in first.out + first.err
+    with (tmp_path / "out.jsonl").open("a") as file:
+        file.write('{"format": 1, "id": "cut sho')
+    teacher.script = lambda *_: None
+    [second] = annotate().records
+    assert (sorted(number for number, *_ in teacher.asked), second["reused"], second["input_tokens"]) == (
+        [2, 5],
+        4,
+        600,
+    )
+    assert [row["response"] for row in written(tmp_path)] == [f"Sum: {n}" for n in range(101, 107)]
+
+
+def test_a_refused_key_stops_the_run_and_keeps_its_rows(annotate, teacher, tmp_path):
+    teacher.script = lambda number, _: number > 2 and (401, {"error": f"bad key {KEY}"})
+    annotate("--concurrency", 1).assert_refused("OPENAI_API_KEY", "2 finished rows are kept")
+    assert (len(teacher.asked), len(written(tmp_path))) == (3, 2)
+
+
+def test_babble_is_repaired_or_rejected_and_never_asked_again(annotate, teacher):
+    replies = {
+        1: "I like cats!",
+        2: links(birds=["dogs"]),
+        3: "Sure:\n```json\n" + links(**{"103": ["DOGS", "birds"]})[:-2],
+    }
+    teacher.script = lambda number, _: replies.get(number)
+    [result] = annotate().records
+    assert [result[key] for key in ("graphs", "repaired", "rejected")] == [4, 1, 2]
+    assert (annotate().records[0]["reused"], teacher.asked) == (ROWS, [])
+
+
+def test_an_endpoint_without_schemas_is_asked_without_one(annotate, teacher):
+    teacher.script = lambda _, body: (
+        "response_format" in body and (400, {"error": "unknown field response_format"})
+    )
+    done = annotate("--concurrency", 1)
+    assert (done.err, done.records[0]["graphs"], len(teacher.asked)) == ("", ROWS, ROWS + 1)
+
+
+def test_a_cycle_loses_only_its_last_edge():
+    graph, repairs = repaired(links(b=["a", "c"], c=["b"]), "a", " b c")
+    assert (graph.edges, len(repairs)) == ([(0, 1), (2, 1)], 1)
+
+
+def test_a_rules_output_trains_and_other_files_are_safe(cli, data, folder, tmp_path, annotate):
+    out = tmp_path / "out.jsonl"
+    assert bothways.annotate(data, out, rules="gsm8k").graphs == ROWS
+    assert written(tmp_path)[0]["graph"] == {"101": ["1", "100"]}
+    assert (
+        bothways.train("c2dlm", folder, data=out, out=tmp_path / "run", steps=1, length=64).not_used_whole
+        == {}
+    )
+    before = data.read_text(), out.read_text()
+    annotate().assert_refused("rule:gsm8k", "new --output")
+    cli("annotate", data, "--output", data, "--rules", "steps").assert_refused("not from annotate")
+    cli("annotate", data, "--output", out).assert_refused("--rules", "--teacher")
+    assert before == (data.read_text(), out.read_text())
+
+
+def test_a_recipe_annotates_its_corpus(data, tmp_path, teacher):
+    small = {"steps": 1, "seeds": 1, "limit": 1, "length": 64, "tasks": "perplexity", "progress": False}
+    for _ in range(2):
+        result = bothways.compare(
+            "reasoning", out=tmp_path / "out", data=data, teacher=teacher.address, **small
+        )
+    assert [run["method"] for run in result.runs] == ["diffusion", "c2dlm", "calr"]
+    assert len(teacher.asked) == ROWS
