@@ -2,21 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test format benchmarks
+.PHONY: demo test lint pytest format benchmarks
 
 demo: .venv/installed
 	$(BIN)/bothways fill "The ___ barked at the ___{1} all night."
 	$(BIN)/bothways score "She poured the [[coffee]] into her mug."
 
-# Compiling only what the tests import, as they import it, saves minutes of installing.
-test: INSTALL += --no-compile
-test: export PYTHONDONTWRITEBYTECODE =
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Compiling only what the tests import, as they import it, saves minutes of installing.
+pytest: .venv/installed-dev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
@@ -30,13 +33,20 @@ benchmarks: .venv/installed-benchmarks
 	$(BIN)/python benchmarks/memory.py "$(DATA)/cloze/one_word.jsonl" "$(DATA)/gutenberg/wizard_of_oz.txt"
 	$(BIN)/python benchmarks/training.py "$(DATA)/wikitext/wiki.train.head.raw"
 	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/steps.py "$(DATA)/wikitext/wiki.train.head.raw"
+	$(BIN)/python benchmarks/serving.py
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bothways needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/installed-%: .venv/installed
-	$(INSTALL) --editable ".[$*]"
-	@touch $@
+# uv is several times as fast, but does not read pip's settings. So pip picks PyTorch's build, and takes over if uv fails.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --no-compile torch uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable ".[$*]" \
+		|| $(INSTALL) --no-compile --editable ".[$*]"
+	@touch .venv/installed $@

@@ -25,6 +25,19 @@ STEPS = 32  # of the rule of steps in order
 ANNOTATED_CHARACTERS = 200_000
 COMPARED_RUNS = 2_000
 
+# The server's are lower, since other requests wait.
+REQUEST_BYTES = 1_000_000
+QUEUED_REQUESTS = 32
+SERVED_CHARACTERS = 20_000
+SERVED_GAPS = 8
+SERVED_GAP_TOKENS = 48
+SERVED_FILLS = 50
+SERVED_EFFORT = 5
+SERVED_WORDS = 200  # scored from both sides
+SERVED_TOKENS = 2_048
+SERVED_CHOICES = 16
+SERVED_STOPS = 32
+
 
 def check_range(name: str, value: int, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:

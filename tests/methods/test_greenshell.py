@@ -23,7 +23,7 @@ EXAMPLES = [Example(TOKENS, 2, 0, MASK), Example(TOKENS[:5], 1, 0, MASK)]
 
 class Case:
     def __init__(self, family="llama", model=None, **settings):
-        self.method = GreenShell(**{"block_size": 3, "shift": False} | settings)
+        self.method = GreenShell(**{"block_size": 3, "shift": False, "renormalise": "head"} | settings)
         self.model = model or tiny_model(family, 10)
         self.network = Network(self.model)
         self.objective = Objective(self.method, self.network)

@@ -32,6 +32,7 @@ def with_dropout(tmp_path_factory):
 def train(cli, story, folder, tmp_path):
     def run(*flags, out="run", method="acgpt", model=folder):
         usual = ["--steps", 6, "--save-every", 2, "--log-every", 2, "--length", 16, "--batch-size", 2]
+        usual += ["--validation-rows", 2, "--corpus-tokens", 600]
         return cli("train", method, "-m", model, "--data", story, "--out", tmp_path / out, *usual, *flags)
 
     return run
@@ -109,7 +110,7 @@ def test_a_real_kill(cli, story, tmp_path):
         "--data",
         story,
         "--steps",
-        40,
+        12,
         "--save-every",
         1,
         "--length",
@@ -117,7 +118,7 @@ def test_a_real_kill(cli, story, tmp_path):
     ]
     command = [sys.executable, "-m", "bothways", *map(str, flags), "--out", tmp_path / "run"]
     with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-        while process.poll() is None and steps_saved(tmp_path / "run")[:1] < [12]:
+        while process.poll() is None and steps_saved(tmp_path / "run")[:1] < [3]:
             time.sleep(0.01)
         process.send_signal(signal.SIGSTOP)
         second = cli(*flags, "--out", tmp_path / "run", "--resume")

@@ -20,6 +20,7 @@ from bothways.cli.generate import generate
 from bothways.cli.harness import PASS_THROUGH, harness
 from bothways.cli.inspect import inspect
 from bothways.cli.score import score
+from bothways.cli.serve import serve
 from bothways.cli.train import export, train
 from bothways.errors import BothwaysError, first_line
 from bothways.report.text import visible
@@ -41,6 +42,7 @@ app.command("eval")(evaluate)
 app.command()(compare)
 app.command()(annotate)
 app.command()(export)
+app.command()(serve)
 app.command(context_settings=PASS_THROUGH)(harness)
 app.add_typer(inspect, name="inspect")
 

@@ -1,6 +1,6 @@
 """What every job on one model shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class Decoder:
     method: Method = field(default_factory=Causal)
     origin: Path | None = None  # the run or checkpoint that it came from
     objective: Objective | None = None  # only while it is being trained
+    before_pass: Callable[[], None] | None = None  # it may raise, to stop work that nobody wants
     expected_tokens: int = 0  # a rough total of the work asked for so far, for a progress bar
 
     @classmethod

@@ -84,6 +84,8 @@ def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]], packed: bool = True) -> I
         if not running:
             return
         if waiting := [asker for asker in _askers(running) if asker.waiting]:
+            if decoder.before_pass is not None:
+                decoder.before_pass()
             with network.inferring():
                 network.arrange_weights(packed)
                 _run_pass(decoder, waiting, limit)

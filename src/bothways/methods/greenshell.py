@@ -33,15 +33,15 @@ class GreenShell(Method):
     stays_causal = False
 
     block_size: int = within(5, 1, 256)
-    shift: bool | None = None  # by default a pretrained model keeps its shift, and a fresh one has none
+    shift: bool | None = None  # by default it shifts, unless it starts from a diffusion model that does not
     field: Literal["green", "mse", "none"] = "green"
-    field_weight: float = within(1.0, 1e-6)
+    field_weight: float = within(0.3, 1e-6)
     reach: float = within(1.0, 1e-6)  # ξ, in tokens
-    diversity: float = within(0.1, 0)  # β
+    diversity: float = within(0.01, 0)  # β
     renormalise: Literal["head", "layers", "none"] | None = (
         None  # at the head, unless the layers are cut apart
     )
-    smoothing: float = within(0.1, 0, 0.99)  # ε
+    smoothing: float = within(0.002, 0, 0.99)  # ε
     cut: Cut = "none"
 
     def __post_init__(self) -> None:
@@ -82,7 +82,7 @@ class GreenShell(Method):
             )
 
     def starting_from(self, is_pretrained: bool, base: Method | None) -> Self:
-        return self if self.shift is not None else replace(self, shift=inherited_shift(is_pretrained, base))
+        return self if self.shift is not None else replace(self, shift=inherited_shift(True, base))
 
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         """Shells count from the end of a prompt, wherever that is. So in plain text they start anywhere."""

@@ -148,7 +148,7 @@ def _variant(name: str, values: dict[str, Any]) -> Variant | None:
     by_architecture = next((one for one in VARIANTS.values() if one.architecture in declared), None)
     if (variant := by_architecture or VARIANTS.get(kind)) and "moe" not in f"{kind}{declared}".lower():
         return variant
-    foreign = [one for one in declared if one not in dir(transformers)]
+    foreign = [one for one in declared if not hasattr(transformers, one)]
     if SOUNDS_LIKE_DIFFUSION.search(f"{kind}{foreign}") or (foreign and "mask_token_id" in values):
         raise unknown_variant(name, ", ".join([kind, *declared]))
     return None

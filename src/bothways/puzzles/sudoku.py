@@ -81,7 +81,7 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
             for cell, digit in enumerate(digits):
                 draft.write(" ")
                 draft.write(digit, (digits, cell))
-        design = next(iter(options), "peers")
+        design = next(iter(options), "proof")
         edges = [
             ((puzzle, cause), (grid, cell))
             for cell in range(16)

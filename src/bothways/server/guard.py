@@ -1,0 +1,79 @@
+"""What every request must pass before it is read: where it comes from, its key and its size."""
+
+from hmac import compare_digest
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bothways import limits
+from bothways.server.address import is_loopback
+from bothways.server.replies import refusal
+
+OPEN_PATHS = ("/", "/page.js", "/page.css", "/health", "/docs", "/openapi.json")
+SAFETY = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, is_local: bool, key: str | None) -> None:
+        self._app, self._is_local, self._key = app, is_local, key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(SAFETY)
+            await send(message)
+
+        headers, body, more = Headers(scope=scope), bytearray(), True
+        problem = self._problem(scope["path"], headers)
+        while problem is None and more:
+            if (message := await receive())["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more, problem = message.get("more_body", False), _too_large(len(body))
+        if problem is not None:
+            return await refusal(scope["path"], *problem, {"Connection": "close"})(scope, receive, safely)
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        # `curl -d` calls its JSON a form. The Origin check has already turned real forms away.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        return await self._app(scope, again, safely)
+
+    def _problem(self, path: str, headers: Headers) -> tuple[int, str] | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        # Any web page can make a browser call loopback, directly or by pointing its own name there.
+        if self._is_local and not is_loopback(_hostname(host)):
+            return 403, "The Host is not this machine; use localhost or 127.0.0.1."
+        if self._is_local and origin is not None and origin.lower() != f"http://{host}".lower():
+            return 403, "Another site's page may not call this server; use its own page, or a program."
+        scheme, _, offered = headers.get("authorization", "").partition(" ")
+        is_known = self._key is None or (
+            scheme.lower() == "bearer"
+            and compare_digest(offered.strip().encode("latin-1"), self._key.encode())
+        )
+        if not is_known and path not in OPEN_PATHS:
+            return 401, "The API key is missing or wrong; send it as Authorization: Bearer KEY."
+        declared = headers.get("content-length", "")
+        return _too_large(int(declared)) if declared.isdecimal() else None
+
+
+def _too_large(size: int) -> tuple[int, str] | None:
+    reason = f"The request is over {limits.REQUEST_BYTES:,} bytes, which is the limit; send less."
+    return (413, reason) if size > limits.REQUEST_BYTES else None
+
+
+def _hostname(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
