@@ -54,6 +54,12 @@ def test_the_sketch_keeps_a_steep_spectrum_of_vectors_far_longer_than_itself():
     torch.testing.assert_close(ours, exact, rtol=0.1, atol=0)
 
 
+def test_short_documents_are_left_out_while_there_are_enough_long_ones(folder, story, tmp_path):
+    (mixed := tmp_path / "a.txt").write_text("A|The|" + story.read_text())
+    plain, ours = (bothways.evaluate("spectrum", folder, data=data, separator="|", limit=10) for data in (story, mixed))
+    assert ours.metrics == plain.metrics
+
+
 def test_the_definitions():
     found = described([30.0, 10.0, *[2.0] * 18])
     assert (found["k"], found["snr"], found["mlc"]) == (2, pytest.approx(10), 0.75)

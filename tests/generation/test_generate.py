@@ -213,6 +213,15 @@ def test_revision_reopens_the_token_that_the_later_ones_lean_on_most(method, mon
     assert result == lm.generate(cache="none", **options)
 
 
+@pytest.mark.parametrize("kind", ["prefix", "dual"])
+def test_a_cache_sampling_and_a_threshold_work_together_in_a_batch(kind):
+    lm = model_of(CANVASES[1])
+    options = {"max_tokens": 6, "block": 3, "cache": kind, "temperature": 1, "seed": 0, "threshold": 0.02}
+    assert list(lm.generate_many(PROMPTS, **options)) == [
+        lm.generate(prompt, **options) for prompt in PROMPTS
+    ]
+
+
 def test_each_switch_changes_the_passes():
     lm = model_of(BLOCKS[2])
     passes = [

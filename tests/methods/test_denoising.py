@@ -107,6 +107,16 @@ def test_only_a_text_that_ends_is_filled_out_and_the_fill_counts(method, extents
     assert (found(7), found(5)) == (extents, {3})
 
 
+@each_method
+def test_the_head_runs_only_where_there_is_a_target(network, method):
+    built, rows = method.laid_out(Example(TOKENS, 0, 0, MASK), {0, 1, 3, 4}, {2: 1, 5: 1}), []
+    with network.model.lm_head.register_forward_hook(
+        lambda _, __, logits: rows.append(logits.shape[:-1].numel())
+    ):
+        logprobs(network, [built, built])
+    assert rows == [4]
+
+
 def test_a_batch_with_nothing_masked_has_a_loss_of_zero(trained):
     run = trained("diffusion", least_masked=0.001, most_masked=0.001, batch_size=1, steps=1, length=16)
     assert json.loads((run / "metrics.jsonl").read_text())["loss"] == 0

@@ -10,6 +10,8 @@ import bothways
 from bothways import limits
 from bothways.server.address import listening
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai client says so of completions
+
 GAPPED = "The ___{1} barked."
 
 

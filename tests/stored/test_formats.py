@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 import bothways
+from bothways.corpus.sources import Corpus
+from bothways.graphs.graph import Graph
+from bothways.settings.training import DataSettings
 
 
 def test_format_1_opens_and_resumes(tmp_path):
@@ -18,3 +21,9 @@ def test_format_1_opens_and_resumes(tmp_path):
         "acgpt", out=tmp_path / "run", data=tmp_path / "corpus.txt", resume=True, steps=3, device="cpu"
     )
     assert resumed.validation_loss == pytest.approx(1.83844, abs=1e-3)
+
+
+def test_a_graph_of_format_1_opens():
+    settings = DataSettings(data=(str(Path(__file__).parent / "format-1" / "graphs.jsonl"),))
+    [passage] = Corpus(settings, with_graphs=True).passages()
+    assert passage.graph == Graph([(8, 14), (42, 43), (27, 28), (16, 22)], [(0, 1), (2, 1)], [3])

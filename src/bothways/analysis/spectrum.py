@@ -52,6 +52,7 @@ def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -
     notes = list[str]()
     objective = decoder.objective or _objective(decoder, settings.seed, notes)
     windows = Windows(decoder, settings, "train", messages, objective.method.needs_graphs)
+    windows.prefer_full()  # the mean gradient of a token or two would dwarf all the others
     windows.require(FEWEST_PASSAGES, "a spectrum")
     width = SKETCH_SIZE if is_sketched else size
     needed = 4 * (size + (len(KERNELS) + 2) * windows.total * width) + activation_bytes(

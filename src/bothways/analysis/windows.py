@@ -5,6 +5,7 @@ from itertools import islice
 
 from bothways import limits
 from bothways.corpus.packing import Piece, windows
+from bothways.corpus.passage import Tally
 from bothways.corpus.sources import Corpus
 from bothways.decode.decoder import Decoder
 from bothways.errors import BothwaysError
@@ -32,12 +33,19 @@ class Windows:
             Corpus(settings, split, messages.say, with_graphs=with_graphs),
             Corpus(settings, split),
         )
-        # Tokenising twice costs little beside a model, and gives the time left.
-        wanted = settings.limit or limits.EXAMPLES + 1
-        available = sum(1 for _ in islice(self._cut(self._trial), None if settings.spread else wanted))
-        self.total, self._stride = min(available, wanted), max(1, available // wanted)
+        self._shortest = 0
+        self._wanted, self._spread = settings.limit or limits.EXAMPLES + 1, settings.spread
+        self._plan()
         if self.total > limits.EXAMPLES:
             raise BothwaysError(f"{self.corpus.name} has over {limits.EXAMPLES:,} windows; use --limit.")
+
+    def prefer_full(self) -> None:
+        """Leave out the short ends of documents, if there are enough windows without them."""
+        self._shortest = self._length
+        self._plan()
+        if self.total < self._wanted:
+            self._shortest = 0
+            self._plan()
 
     def require(self, fewest: int, task: str) -> None:
         if self.total < fewest:
@@ -51,5 +59,12 @@ class Windows:
             self.done += 1
             yield window
 
+    def _plan(self) -> None:
+        # Tokenising twice costs little beside a model, and gives the time left.
+        self._trial.tally = Tally()
+        available = sum(1 for _ in islice(self._cut(self._trial), None if self._spread else self._wanted))
+        self.total, self._stride = min(available, self._wanted), max(1, available // self._wanted)
+
     def _cut(self, corpus: Corpus) -> Iterator[Piece]:
-        return windows(corpus.passages(), self._vocabulary, self._length, corpus.tally)
+        cut = windows(corpus.passages(), self._vocabulary, self._length, corpus.tally)
+        return (window for window in cut if window.prompt or len(window.tokens) >= self._shortest)

@@ -32,17 +32,14 @@ def check_tasks(tasks: Sequence[str], settings: Mapping[str, Any]) -> None:
     )
 
 
-def tasks_for(entry: Entry, plan: Plan) -> list[str]:
+def suited(tasks: Sequence[str], corpus: str) -> list[str]:
     """A generator's own task is left out on a corpus that replaces the generator."""
-    own = generated.generator_of(entry.corpus)
-    if entry.training is None:
-        return plan.tasks
-    tasks = [task for task in plan.tasks if task not in generated.GENERATORS or task == own]
-    if not tasks:
-        raise BothwaysError(
-            f"{plan.tasks[0]} cannot be measured on {entry.corpus}; name another with --task."
-        )
-    return tasks
+    own = generated.generator_of(corpus)
+    return [task for task in tasks if task not in generated.GENERATORS or task == own]
+
+
+def tasks_for(entry: Entry, plan: Plan) -> list[str]:
+    return plan.tasks if entry.training is None else suited(plan.tasks, entry.corpus) or ["perplexity"]
 
 
 def evaluation_of(entry: Entry, task: str, decoding: Mapping[str, Any] | None = None) -> Evaluation:
@@ -61,8 +58,8 @@ def measure(model: "LanguageModel", entry: Entry, plan: Plan, messages: Messages
     heeded = HEEDED.get(model._decoder.method.decoding.kind, ())
     ways: list[dict[str, Any]] = []
     for way in plan.decodings or [entry.evaluation]:
-        if (suited := {name: way[name] for name in heeded if name in way}) not in ways:
-            ways.append(suited)
+        if (own := {name: way[name] for name in heeded if name in way}) not in ways:
+            ways.append(own)
     tasks = tasks_for(entry, plan)
     writes = [task for task in tasks if DECODING[0] in options_of(task)]
     results = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bothways import limits
-from bothways.comparison.measuring import check_tasks
+from bothways.comparison.measuring import check_tasks, suited
 from bothways.comparison.plan import AS_GIVEN, Entry, Plan, slug
 from bothways.corpus import generated
 from bothways.errors import BothwaysError, suggest
@@ -156,6 +156,8 @@ def _entry(
     values = overridden(shared | own, swept)
     values |= {"data": corpus, "seed": seed, "part": "all" if test else "train"}
     method, settings = configured(kind.name, values, {}), absolute(TrainSettings.picked_from(values))
+
+    settings = replace(settings, monitor=tuple(suited(settings.monitor, corpus)))
 
     reading = {key: value for key, value in values.items() if key in DataSettings.setting_names()}
     held_out = {"data": absolute_name(test or corpus), "part": "all" if test else "test"}

@@ -92,6 +92,12 @@ def held_out(name: str, split: str) -> str | None:
     return f"{PREFIX}{':'.join([own.name, *own.options])}@{split}"
 
 
+def shifted(name: str) -> str:
+    """Training problems of an STG, drawn out of distribution."""
+    sizes = (word for word in Generated.read(name).options if word not in ("iid", "ood"))
+    return f"{PREFIX}{':'.join(['stg', *sizes, 'ood'])}@train"
+
+
 def generated_passages(name: str, split: str) -> Iterator[Passage]:
     for number, problem in enumerate(Generated.read(name).problems(split), 1):
         yield Passage(problem.response, problem.prompt, place=f"{name} problem {number}", graph=problem.graph)

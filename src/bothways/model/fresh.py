@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from bothways.model.mask import MASK
@@ -34,7 +34,7 @@ def fresh_tokenizer(texts: Iterable[str], size: int, whole_words: bool = False) 
     """Byte-level BPE, so that it can spell any text. Every method gets the mask, and so the same tokens."""
     tokenizer = Tokenizer(models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not whole_words)
-    at_spaces = pre_tokenizers.Split(" ", "merged_with_next")
+    at_spaces = pre_tokenizers.Split(Regex(r"\s"), "merged_with_next")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([at_spaces, as_bytes]) if whole_words else as_bytes
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

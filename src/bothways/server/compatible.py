@@ -16,8 +16,9 @@ from bothways import limits
 from bothways.errors import BothwaysError
 from bothways.language_model import LanguageModel
 from bothways.server.replies import answer, reply
-from bothways.server.routes import Seed, Stops, Tokens
+from bothways.server.routes import Effort, Seed, Stops, Tokens
 from bothways.server.worker import Send, Worker
+from bothways.settings import DEFAULT_EFFORT
 from bothways.settings.generation import GenerateSettings
 
 OPENAI_TOKENS = 16  # its own default
@@ -42,6 +43,7 @@ class Completion(BaseModel):
     logprobs: int | None = Field(None, description="Refused: /score gives log probabilities.")
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+    effort: Effort = DEFAULT_EFFORT
 
 
 class Extra(BaseModel):
@@ -56,6 +58,7 @@ class Infill(BaseModel):
     n_predict: int = Field(-1, ge=-1)
     stop: Stops = []
     stream: bool = False
+    effort: Effort = DEFAULT_EFFORT
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ def routes(worker: Worker) -> APIRouter:
             began, choice = time.perf_counter(), Choice("", "length", 0)
             if asked.n_predict:  # an editor sends 0 to warm a cache
                 most = asked.n_predict if asked.n_predict > 0 else limits.SERVED_GAP_TOKENS
-                [choice] = _fills(model, prefix, asked.input_suffix, 1, most, stops)
+                [choice] = _fills(model, prefix, asked.input_suffix, 1, asked.effort, most, stops)
             timings = {"predicted_n": choice.tokens, "predicted_ms": 1000 * (time.perf_counter() - began)}
             ending = {"stop": True, "stop_type": STOP_TYPES[choice.finish], "tokens_predicted": choice.tokens}
             if asked.stream:
@@ -174,7 +177,7 @@ def _complete(
         echo = prompt * bool(asked.echo)
         limited = options["max_tokens"], options["stop"]
         for choice in (
-            _fills(model, prompt, asked.suffix, asked.n or 1, *limited)
+            _fills(model, prompt, asked.suffix, asked.n or 1, asked.effort, *limited)
             if asked.suffix
             else continuations(prompt)
         ):
@@ -186,12 +189,14 @@ def _complete(
 
 
 def _fills(
-    model: LanguageModel, prefix: str, suffix: str, n: int, most: int, stops: Sequence[str]
+    model: LanguageModel, prefix: str, suffix: str, n: int, effort: int, most: int, stops: Sequence[str]
 ) -> Iterator[Choice]:
     """At the end of a line, the gap is the rest of that line."""
     gap = "___{line}" if not suffix or suffix[0] in "\r\n" else "___"
     prefix, suffix = prefix[-PREFIX_CHARACTERS:], suffix[:SUFFIX_CHARACTERS] or "\n"
-    found = model.fill(gap, n=n, max_tokens=min(most, limits.SERVED_GAP_TOKENS), prefix=prefix, suffix=suffix)
+    found = model.fill(
+        gap, n=n, effort=effort, max_tokens=min(most, limits.SERVED_GAP_TOKENS), prefix=prefix, suffix=suffix
+    )
     for [text] in (fill.gaps for fill in found.fills):
         cut = min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
         yield Choice(text[:cut], "end" if cut is None else "stop", _count(model, text[:cut]))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bothways import __version__, limits
-from bothways.corpus.generated import generator_of
+from bothways.corpus.generated import generator_of, shifted
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore
 from bothways.decode.decoder import blank_example
@@ -146,13 +146,14 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
         if hasattr(opened.model, "peft_config"):
             raise BothwaysError(f"{settings.model} is an adapter; merge it first, as `bothways export` does.")
         return opened
-    size, whole_words = SIZES[settings.model], settings.whole_words
-    if whole_words is None:
-        whole_words = all(generator_of(name) == "stg" for name in settings.data)
+    size, is_stg = SIZES[settings.model], all(generator_of(name) == "stg" for name in settings.data)
+    whole_words, texts = is_stg if settings.whole_words is None else settings.whole_words, settings
+    if whole_words and is_stg:  # a field that only the shifted test has must be one token too
+        texts = replace(settings, data=(*settings.data, *map(shifted, settings.data)))
     with messages.waiting("learning a tokenizer"):
         tokenizer = cluster.on_first(
             lambda: fresh_tokenizer(
-                Corpus(settings).sample(settings.corpus_tokens),
+                Corpus(texts).sample(settings.corpus_tokens),
                 settings.vocabulary_size or size.vocabulary,
                 whole_words,
             )
