@@ -56,7 +56,9 @@ def test_the_sketch_keeps_a_steep_spectrum_of_vectors_far_longer_than_itself():
 
 def test_short_documents_are_left_out_while_there_are_enough_long_ones(folder, story, tmp_path):
     (mixed := tmp_path / "a.txt").write_text("A|The|" + story.read_text())
-    plain, ours = (bothways.evaluate("spectrum", folder, data=data, separator="|", limit=10) for data in (story, mixed))
+    plain, ours = (
+        bothways.evaluate("spectrum", folder, data=data, separator="|", limit=10) for data in (story, mixed)
+    )
     assert ours.metrics == plain.metrics
 
 

@@ -33,7 +33,7 @@ def test_a_graph_as_a_person_writes_it():
     }
     expected = {((8, "4"), (44, "52")), ((19, "48 dogs"), (44, "52"))}
     assert texts(read_graph(fields, PROMPT, RESPONSE), PROMPT + RESPONSE) == expected
-    in_a_cell = {"format": "1", "graph": json.dumps({"52": ["4#1", "48 dogs"]}), "concepts": ""}
+    in_a_cell = {"format": "1.0", "graph": json.dumps({"52": ["4#1", "48 dogs"]}), "concepts": ""}
     assert texts(read_graph(in_a_cell, PROMPT, RESPONSE), PROMPT + RESPONSE) == expected
 
 

@@ -26,4 +26,4 @@ def test_format_1_opens_and_resumes(tmp_path):
 def test_a_graph_of_format_1_opens():
     settings = DataSettings(data=(str(Path(__file__).parent / "format-1" / "graphs.jsonl"),))
     [passage] = Corpus(settings, with_graphs=True).passages()
-    assert passage.graph == Graph([(8, 14), (42, 43), (27, 28), (16, 22)], [(0, 1), (2, 1)], [3])
+    assert passage.graph == Graph([(8, 14), (16, 22), (27, 28), (42, 43)], [(0, 3), (2, 3)], [1])

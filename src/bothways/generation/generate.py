@@ -69,9 +69,8 @@ def written(decoder: Decoder, writing: Writing) -> Job[bool]:
             # A full window gives up its older half at once, so that a cache lasts.
             if len(writing.tokens) >= first + room:
                 first = min(len(writing.tokens), len(writing.tokens) - room // 2 + unit - 1) // unit * unit
-            end = min(
-                writing.limit + 1, first + room
-            )  # a canvas keeps a mask to spare, for the text to end at
+            # A canvas keeps a mask to spare, for the text to end at.
+            end = min(writing.limit + 1, first + room)
             cache.truncate(0)
             if writing.settings.revise is not None:
                 writing.blame = partial(_blame, decoder, writing, range(first, end))

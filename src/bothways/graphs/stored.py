@@ -19,7 +19,7 @@ def read_graph(fields: Mapping[str, Any], prompt: str, response: str) -> Graph |
     causes, named, spurious = (_unpacked(fields.get(key)) for key in ("graph", "concepts", "spurious"))
     if causes is None or causes == {}:
         return None
-    if str(version := fields.get("format") or FORMAT) != str(FORMAT):
+    if str(version := fields.get("format") or FORMAT).removesuffix(".0") != str(FORMAT):
         raise BothwaysError(
             f"The graph has format {str(version)[:20]}, and this bothways reads {FORMAT}; upgrade it."
         )
@@ -32,9 +32,9 @@ def read_graph(fields: Mapping[str, Any], prompt: str, response: str) -> Graph |
             f"The graph has {len(names):,} concepts, and the limit is {limits.CONCEPTS}; merge some."
         )
     spans = {name: _found(name, (named or {}).get(name, name), prompt, response) for name in names}
-    concepts = list(dict.fromkeys(spans.values()))
+    concepts = sorted({*spans.values()})
     place = {name: concepts.index(span) for name, span in spans.items()}
-    numbered = list(dict.fromkeys((place[cause], place[effect]) for cause, effect in edges))
+    numbered = sorted({(place[cause], place[effect]) for cause, effect in edges})
     graph = Graph(concepts, numbered, [place[name] for name in _names(spurious)])
     if cycle := graph.cycle():
         name_of = {at: name for name, at in place.items()}

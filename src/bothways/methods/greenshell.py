@@ -38,9 +38,7 @@ class GreenShell(Method):
     field_weight: float = within(0.3, 1e-6)
     reach: float = within(1.0, 1e-6)  # ξ, in tokens
     diversity: float = within(0.01, 0)  # β
-    renormalise: Literal["head", "layers", "none"] | None = (
-        None  # at the head, unless the layers are cut apart
-    )
+    renormalise: Literal["head", "layers", "none"] | None = None  # by default it follows the cut
     smoothing: float = within(0.002, 0, 0.99)  # ε
     cut: Cut = "none"
 

@@ -42,7 +42,8 @@ class Network:
 
     @property
     def device(self) -> torch.device:
-        device: torch.device = self.model.get_input_embeddings().weight.device
+        # Not by its `weight`, which with a trained mask token is a fresh copy of the whole table.
+        device: torch.device = next(self.model.get_input_embeddings().parameters()).device
         return device
 
     @property
