@@ -51,8 +51,8 @@ def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -
     settings = replace(settings, length=length, sketch=is_sketched)
     notes = list[str]()
     objective = decoder.objective or _objective(decoder, settings.seed, notes)
-    windows = Windows(decoder, settings, "train", messages, objective.method.needs_graphs)
-    windows.prefer_full()  # the mean gradient of a token or two would dwarf all the others
+    # The mean gradient of a token or two would dwarf all the others.
+    windows = Windows(decoder, settings, "train", messages, objective.method.needs_graphs, prefer_full=True)
     windows.require(FEWEST_PASSAGES, "a spectrum")
     width = SKETCH_SIZE if is_sketched else size
     needed = 4 * (size + (len(KERNELS) + 2) * windows.total * width) + activation_bytes(
@@ -136,9 +136,7 @@ def _values(decoder: Decoder, objective: Objective, window: Piece, noise: str) -
 
 def _objective(decoder: Decoder, seed: int, notes: list[str]) -> Objective:
     method = decoder.method if decoder.record is None else restored(decoder.record.method)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        objective = Objective(method, decoder.network)
+    objective = Objective(method, decoder.network, seed)
     if decoder.origin is not None and (decoder.origin / TERMS).is_file():
         objective.restore(decoder.origin / TERMS)
     elif len(objective.modules):

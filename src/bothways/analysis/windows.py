@@ -21,7 +21,9 @@ class Windows:
         split: str,
         messages: Messages,
         with_graphs: bool = False,
+        prefer_full: bool = False,
     ) -> None:
+        """`prefer_full` leaves out the short ends of documents, if there are enough windows without them."""
         assert settings.length is not None
         if settings.length >= decoder.window:
             raise BothwaysError(
@@ -33,19 +35,14 @@ class Windows:
             Corpus(settings, split, messages.say, with_graphs=with_graphs),
             Corpus(settings, split),
         )
-        self._shortest = 0
+        self._shortest = self._length if prefer_full else 0
         self._wanted, self._spread = settings.limit or limits.EXAMPLES + 1, settings.spread
         self._plan()
-        if self.total > limits.EXAMPLES:
-            raise BothwaysError(f"{self.corpus.name} has over {limits.EXAMPLES:,} windows; use --limit.")
-
-    def prefer_full(self) -> None:
-        """Leave out the short ends of documents, if there are enough windows without them."""
-        self._shortest = self._length
-        self._plan()
-        if self.total < self._wanted:
+        if prefer_full and self.total < self._wanted:
             self._shortest = 0
             self._plan()
+        if self.total > limits.EXAMPLES:
+            raise BothwaysError(f"{self.corpus.name} has over {limits.EXAMPLES:,} windows; use --limit.")
 
     def require(self, fewest: int, task: str) -> None:
         if self.total < fewest:

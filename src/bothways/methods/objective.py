@@ -13,14 +13,16 @@ from bothways.model.network import Network
 
 
 class Objective:
-    def __init__(self, method: Method, network: Network) -> None:
+    def __init__(self, method: Method, network: Network, seed: int = 0) -> None:
         self.method = method
         self.terms, self._cut, self._depth = (
             method.terms(),
             method.gradient_cut,
             network.config.num_hidden_layers,
         )
-        attached = {term.name: term.attach(network) for term in self.terms}
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            attached = {term.name: term.attach(network) for term in self.terms}
         self.modules = nn.ModuleDict({name: one for name, one in attached.items() if one is not None})
         self.modules.to(network.device)
 

@@ -36,9 +36,7 @@ class Learner:
         self._blank = blank
         self.peak_memory = 0
         self.network = Network(model)
-        with torch.random.fork_rng([]):
-            torch.manual_seed(settings.seed)
-            self.objective = Objective(method, self.network)
+        self.objective = Objective(method, self.network, settings.seed)
         if method.is_one_graph:
             self.network.forward = cluster.spread(model)
         self.model_parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -52,8 +52,7 @@ def read_request(
 
     chosen = configured(method, values, {} if record is None else record.method["settings"])
     chosen.check(settings)
-    if not chosen.is_one_graph or settings.monitor:
-        refuse_sharding(settings.fsdp, chosen.name if not chosen.is_one_graph else "--monitor")
+    check_sharding(settings.fsdp, chosen, settings)
     monitors(settings)
     if chosen.needs_graphs and record is None:
         Corpus(settings, with_graphs=True).check_graphs()
@@ -88,8 +87,9 @@ def configured(method: "str | Method", values: Mapping[str, Any], defaults: Mapp
     return kind.picked_from({**defaults, **{k: v for k, v in own_values.items() if v is not None}, **values})
 
 
-def refuse_sharding(is_sharded: bool, what: str) -> None:
-    if is_sharded:
+def check_sharding(is_sharded: bool, method: "Method", settings: TrainSettings) -> None:
+    if is_sharded and (settings.monitor or not method.is_one_graph):
+        what = "--monitor" if method.is_one_graph else method.name
         raise BothwaysError(f"{what} needs the whole model in each process, and FSDP shards it; drop --fsdp.")
 
 

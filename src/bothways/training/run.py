@@ -17,7 +17,7 @@ from bothways.training.cluster import Cluster
 from bothways.training.learner import Learner
 from bothways.training.loop import Loop
 from bothways.training.monitor import monitors
-from bothways.training.request import Request, check_folder, refuse_sharding
+from bothways.training.request import Request, check_folder, check_sharding
 from bothways.training.rows import Rows
 from bothways.training.setup import Ready, begin, go_on
 from bothways.training.snapshot import restore_optimizer
@@ -26,8 +26,7 @@ from bothways.training.snapshot import restore_optimizer
 def carry_out(request: Request, progress: bool) -> TrainResult:
     cluster, run = Cluster(request.settings), request.run
     messages = Messages(quiet=not progress or cluster.rank > 0)
-    if not request.method.is_one_graph or request.settings.monitor:  # the launcher may have asked for it
-        refuse_sharding(cluster.is_sharded, "--monitor" if request.settings.monitor else request.method.name)
+    check_sharding(cluster.is_sharded, request.method, request.settings)  # the launcher may have asked for it
     with ExitStack() as stack:
         # The caller's random numbers go on as if nothing had happened.
         stack.enter_context(torch.random.fork_rng([cluster.device] if cluster.device.type == "cuda" else []))

@@ -80,8 +80,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     cure = "use a smaller model or --length, LoRA, or --activation-checkpointing"
     require_memory(needed, cluster.device, "This training", cure)
 
-    with torch.random.fork_rng([]):
-        Objective(method, network)  # its terms may refuse this model
+    Objective(method, network, settings.seed)  # its terms may refuse this model
 
     def write() -> None:
         shutil.rmtree(run.tokens_folder, ignore_errors=True)
