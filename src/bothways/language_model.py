@@ -14,6 +14,7 @@ from bothways.errors import BothwaysError, attempt, unless_failed
 from bothways.generation.generate import generate_all
 from bothways.generation.writing import Watcher
 from bothways.limits import checked_text
+from bothways.model.arranging import Arranger
 from bothways.model.device import FOUR_BIT, choose_device, choose_dtype
 from bothways.model.opening import open_model
 from bothways.results import FillResult, GenerateResult, ScoreResult
@@ -201,7 +202,7 @@ def load(
         four_bit = dtype == FOUR_BIT
         opened = open_model(name, place, choose_dtype(None if four_bit else dtype, place), four_bit)
         decoder = Decoder.checked(opened.model, opened.tokenizer, window, opened.record)
-        decoder.network.is_ours, decoder.origin = True, Path(opened.source)
+        decoder.network.arranger, decoder.origin = Arranger(opened.model), Path(opened.source)
         return LanguageModel(decoder, name)
     if not hasattr(model, "config") or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise BothwaysError(

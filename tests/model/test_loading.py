@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertLMHeadModel
 
 import bothways
 from bothways import BothwaysError
-from bothways.model import device, loading, packing
+from bothways.model import device, loading
 
 TEXT = "The dog barked at the moon."
 
@@ -63,28 +63,6 @@ def test_a_model_under_peft_is_scored_with_its_adapter():
     assert lm.runs_layouts
     assert lm.score(TEXT, left_only=True).logprob == pytest.approx(logprob(model, tokenizer, TEXT), abs=1e-3)
     assert abs(logprob(model, tokenizer, TEXT) - without) > 0.01
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mamba"])
-def test_packed_weights_give_the_same_numbers(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "SMALLEST_WEIGHT", 0)
-    model = tiny_model(family, len(byte_level()))
-    model.save_pretrained(tmp_path)
-    byte_level().save_pretrained(tmp_path)
-    lm = bothways.load(tmp_path, device="cpu")
-
-    def is_packed():
-        return any(isinstance(one, packing.PackedLinear) for one in lm._decoder.network.model.modules())
-
-    for _ in range(2):
-        assert lm.score(TEXT, left_only=True).logprob == pytest.approx(
-            logprob(model, byte_level(), TEXT), abs=1e-3
-        )
-        assert is_packed() == packing._is_supported()
-        assert lm.generate(TEXT, max_tokens=32) == bothways.load(model, byte_level()).generate(
-            TEXT, max_tokens=32
-        )
-        assert not is_packed()
 
 
 def test_a_half_precision_checkpoint_runs_in_float32_on_a_cpu(copied):

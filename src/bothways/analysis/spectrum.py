@@ -39,7 +39,7 @@ FLOOR = 1e-12  # of an eigenvalue against the first, since repeated passages giv
 def spectrum(decoder: Decoder, settings: SpectrumSettings, messages: Messages) -> dict[str, Any]:
     network = decoder.network
     network.require_layouts()
-    network.arrange_weights(packed=False)
+    network.arrange_weights("plain")
     usual = DEFAULT_LENGTH if decoder.record is None else min(decoder.trained_length, PROMPTED_LENGTH)
     length = settings.length or min(usual, decoder.window - 1)
     # An adapter's base has the gradients that the merged model would.

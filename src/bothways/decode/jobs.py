@@ -17,6 +17,7 @@ from bothways.decode.decoder import Decoder
 from bothways.decode.plain import plain_logits, queried_logits
 from bothways.decode.tree import Node, TokenTree
 from bothways.errors import BothwaysError
+from bothways.model.arranging import SMALL_PASS, Arrangement
 from bothways.model.attention import Plan, Segment
 from bothways.model.memory import release_free_memory
 from bothways.model.network import NOT_A_NUMBER
@@ -41,7 +42,7 @@ class Asker(Protocol):
 
 Job = Generator[Sequence[Asker], None, T]
 
-SMALL_PASS_SLOTS = 256  # on a CPU, larger passes are no faster a token
+CPU_PASS_SLOTS = 256  # on a CPU, larger passes are no faster a token
 LARGE_PASS_SLOTS = 2048
 NARROW = 256  # ... unless the model is this narrow
 LOGITS_PER_SLOT = 65_536  # passes shrink for larger vocabularies, whose logits would fill the memory
@@ -66,14 +67,16 @@ class _Running(Generic[T]):
                 self.askers, self.outcome = (), [error.with_traceback(None)]
 
 
-def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]], packed: bool = True) -> Iterator[T | BothwaysError]:
+def run_jobs(
+    decoder: Decoder, jobs: Iterable[Job[T]], arrangement: Arrangement = "many"
+) -> Iterator[T | BothwaysError]:
     """Each job's result, or its error, in order. Jobs start only when a pass has room for them.
 
-    `packed` is the form of the weights that they run on, where the network has a choice.
+    `arrangement` is the form of the weights that they run on, where the network has a choice.
     """
     network = decoder.network
     is_narrow = network.config.hidden_size <= NARROW
-    limit = SMALL_PASS_SLOTS if network.device.type == "cpu" and not is_narrow else LARGE_PASS_SLOTS
+    limit = CPU_PASS_SLOTS if network.device.type == "cpu" and not is_narrow else LARGE_PASS_SLOTS
     limit = min(limit, limit * LOGITS_PER_SLOT // network.vocabulary_size)
     upcoming = iter(jobs)
     running: deque[_Running[T]] = deque()
@@ -87,7 +90,7 @@ def run_jobs(decoder: Decoder, jobs: Iterable[Job[T]], packed: bool = True) -> I
             if decoder.before_pass is not None:
                 decoder.before_pass()
             with network.inferring():
-                network.arrange_weights(packed)
+                network.arrange_weights(arrangement, sum(asker.waiting for asker in waiting) <= SMALL_PASS)
                 _run_pass(decoder, waiting, limit)
         if passes % PASSES_BETWEEN_RELEASES == 0:
             release_free_memory()

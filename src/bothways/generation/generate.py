@@ -16,6 +16,7 @@ from bothways.generation import decoders
 from bothways.generation.revision import blamed
 from bothways.generation.writing import Watcher, Writing
 from bothways.methods import Denoising
+from bothways.model.arranging import Arrangement
 from bothways.model.cache import Cache
 from bothways.model.static import StaticCache
 from bothways.results import GenerateResult
@@ -23,7 +24,7 @@ from bothways.settings.generation import GenerateSettings
 
 T = TypeVar("T")
 
-WORTH_UNPACKING = 32  # tokens, written one a pass
+WORTH_REARRANGING = 32  # tokens, written one a pass
 
 
 def generate_all(
@@ -45,13 +46,14 @@ def run_writing(
 ) -> Iterator[T | BothwaysError]:
     if settings.cache == "static":  # the compiled step has one row
         for job in jobs:
-            yield from run_jobs(decoder, [job], packed=False)
+            yield from run_jobs(decoder, [job], "plain")
         return
     ahead = list(islice(jobs, 2))
-    is_token_a_pass = (
-        len(ahead) == 1 and decoder.method.stays_causal and settings.max_tokens >= WORTH_UNPACKING
+    is_token_a_pass = len(ahead) == 1 and decoder.method.stays_causal
+    arrangement: Arrangement = (
+        "one" if is_token_a_pass and settings.max_tokens >= WORTH_REARRANGING else "many"
     )
-    yield from run_jobs(decoder, chain(ahead, jobs), packed=not is_token_a_pass and settings.revise is None)
+    yield from run_jobs(decoder, chain(ahead, jobs), arrangement if settings.revise is None else "plain")
 
 
 def written(decoder: Decoder, writing: Writing) -> Job[bool]:

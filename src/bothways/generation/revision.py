@@ -24,7 +24,7 @@ def blamed(decoder: Decoder, text: list[int], order: list[int], count: int) -> l
         return embeddings[0] if depth == 0 else states
 
     with network.inferring():
-        network.arrange_weights(packed=False)
+        network.arrange_weights("plain")
         with torch.enable_grad():
             logprob = built.logprob(Batch([example], [built], network).run([built], visit))
             blame = torch.autograd.grad(logprob, embeddings)[0].norm(dim=1).tolist()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bothways.errors import BothwaysError
 from bothways.model import attention
+from bothways.model.arranging import Arrangement, Arranger
 from bothways.model.attention import Plan
-from bothways.model.packing import arrange_linear_layers
 from bothways.model.static import StaticCache
 
 NOT_A_NUMBER = "The model's output is not a number; use --dtype float32, or check its weights."
@@ -32,9 +32,8 @@ class Network:
         self.context = _context_length(self.config)
         self.refusal: str | None = None  # why layouts cannot run here, if the load-time check says so
         self.tokens_run = 0
-        self.is_ours = False  # whether we loaded the model, and so may change its layers
+        self.arranger: Arranger | None = None  # only if we loaded the model, and so may change its layers
         self.spare_cache: StaticCache | None = None  # a compiled step is tied to its buffers
-        self._is_packed: bool | None = None
         # Linear layers have no dropout, and holding them would keep those that get replaced.
         self._modules = [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]
         unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -50,16 +49,16 @@ class Network:
     def vocabulary_size(self) -> int:
         return int(self.config.vocab_size)
 
-    def arrange_weights(self, packed: bool) -> None:
-        if self.is_ours and packed != self._is_packed:
-            arrange_linear_layers(self.model, packed)
-            self._is_packed = packed
+    def arrange_weights(self, wanted: Arrangement, small_passes: int = 0) -> None:
+        if self.arranger is not None:
+            with _PASS_LOCK:
+                self.arranger.arrange(wanted, small_passes)
 
     def require_layouts(self) -> None:
         if self.refusal is not None:
             raise BothwaysError(
                 f"{self.config.model_type} models cannot run layouts ({self.refusal}); "
-                "they can fill and score, and the rest needs another model."
+                "they can fill, score and generate, and the rest needs another model."
             )
 
     def run(self, plan: Plan) -> Tensor:

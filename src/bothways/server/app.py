@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from bothways import __version__
 from bothways.errors import BothwaysError, first_line
 from bothways.language_model import LanguageModel
+from bothways.model.arranging import PASSES_WORTH_HALVING
 from bothways.server import compatible, routes
 from bothways.server.guard import Guard
 from bothways.server.reference import reference
@@ -69,6 +70,8 @@ def server(app: FastAPI) -> uvicorn.Server:
 
 
 def run(model: LanguageModel, listener: socket, is_local: bool, key: str | None) -> None:
+    # At once, so that no request waits for it, and the last digits of an answer never change.
+    model._decoder.network.arrange_weights("many", PASSES_WORTH_HALVING)
     server(application(model, is_local, key)).run([listener])
 
 
