@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job
-from bothways.layout import Layout
+from bothways.layout import Layout, Merged, merged
 from bothways.model.attention import Segment
 from bothways.model.cache import Cache
 
@@ -47,9 +47,13 @@ def token_logprobs(
     found: list[float] = []
 
     def read(layout: Layout, rows: Tensor) -> None:
-        found.extend(rows.gather(1, layout.targets[:, None].to(rows.device))[:, 0].tolist())
+        picked = (
+            (layout.rows, layout.wanted) if isinstance(layout, Merged) else (range(len(rows)), layout.targets)
+        )
+        found.extend(rows[picked].tolist())
 
-    yield [Layouts(decoder.method.query(decoder.example(tokens), given, asked), read)]
+    layouts = decoder.method.query(decoder.example(tokens), given, asked)
+    yield [Layouts(layouts if len(layouts) == 1 else merged(one.trimmed() for one in layouts), read)]
     return found
 
 

@@ -5,6 +5,7 @@ from bothways.layout.causal import causal
 from bothways.layout.conditional import after_copies, conditional, copies
 from bothways.layout.core import NO_TARGET, Layout
 from bothways.layout.masked import masked
+from bothways.layout.merging import Merged, merged
 from bothways.layout.permuted import permuted
 from bothways.layout.tree import ROOT, tree
 
@@ -12,6 +13,7 @@ __all__ = [
     "NO_TARGET",
     "ROOT",
     "Layout",
+    "Merged",
     "after_copies",
     "block_of",
     "blocks",
@@ -19,6 +21,7 @@ __all__ = [
     "conditional",
     "copies",
     "masked",
+    "merged",
     "permuted",
     "tree",
 ]
