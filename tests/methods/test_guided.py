@@ -37,6 +37,7 @@ def term_of(method, model, name):
     "settings",
     [
         {},
+        {"ratio": "mean"},
         {"value_weights": False, "alpha": 9},
         {"layers": [1], "layout": "causal"},
         {"layout": "block", "block_size": 2},
@@ -63,8 +64,9 @@ def test_reattention_is_its_formula_on_transformers_own_attention(settings):
             shares = shares + (output.attentions[at][0] * lengths).mean(0)
         for slot, guide in zip(built.slots, built.guide, strict=True):
             row = shares[slot] / shares[slot].sum()
-            a1, a0 = row[guide == 1].mean(), row[(guide == 0) & built.sees[slot]].mean()
-            ratio = (method.alpha / (1 + method.alpha) - a1 / (a1 + a0)).relu().nan_to_num(0)
+            a1, a0 = row[guide == 1], row[(guide == 0) & built.sees[slot]].mean()
+            a1 = a1.mean() if method.ratio == "mean" else a1
+            ratio = (method.alpha / (1 + method.alpha) - a1 / (a1 + a0)).relu().mean().nan_to_num(0)
             rows += [ratio + 0.7 * row[guide == -1].square().sum()] * bool(guide.any())
     assert ours.item() == pytest.approx(sum(rows).item() / len(rows), abs=1e-6)
     assert ours > 0.1

@@ -3,14 +3,16 @@
 The paper gives the ingredients. The formulas are our reconstruction:
 
     A[i, j] = mean over heads and layers of attention[i, j] |V_j|, with each row scaled to sum to 1
-    a1, a0  = row i's mean over its causes, and over the other slots that it sees
-    row i   = relu(α / (1 + α) - a1 / (a1 + a0)) + λ Σ_(effects j) A[i, j]²
+    a0      = row i's mean over the slots that it sees and that are neither causes nor effects
+    row i   = mean over causes j of relu(α / (1 + α) - A[i, j] / (A[i, j] + a0)) + λ Σ_(effects j) A[i, j]²
     loss    = the layout's own + γ(progress) × the mean over rows that the graph says anything about
 
-Without the scaling, a model could shrink its values to escape the penalty.
+Without the scaling, a model could shrink its values to escape the penalty. With ratio="mean", the causes'
+mean stands for each of them, and then two causes of three can meet the ratio while the third is ignored.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,6 +30,7 @@ class C2DLM(Guided):
     name = "c2dlm"
 
     alpha: float = within(3.0, 0)
+    ratio: Literal["each", "mean"] = "each"
     suppression: float = within(1.0, 0)  # λ
     gamma_min: float = within(0.1, 0)
     gamma_max: float = within(1.0, 0)
@@ -64,11 +67,7 @@ class Reattention(Term):
         if progress < own.gamma_peak:
             height = progress / own.gamma_peak
         else:
-            height = (
-                (own.gamma_end - progress) / (own.gamma_end - own.gamma_peak)
-                if progress < own.gamma_end
-                else 0
-            )
+            height = max(0.0, own.gamma_end - progress) / (own.gamma_end - own.gamma_peak or 1)
         return own.gamma_min + (own.gamma_max - own.gamma_min) * height
 
     def count(self, batch: Batch) -> float:
@@ -91,11 +90,13 @@ class Reattention(Term):
         )
         guide = torch.cat([*padded]).to(shares.device)
 
-        def mean_over(chosen: Tensor) -> Tensor:
-            return (shares * chosen).sum(1) / chosen.sum(1).clamp(min=1)
-
         causes, neutral = guide > 0, sees & (guide == 0)
-        a1, a0 = mean_over(causes), mean_over(neutral)
-        shortfall = (own.alpha / (1 + own.alpha) - a1 / (a1 + a0).clamp(min=1e-12)).relu()
-        has_both = causes.any(1) & neutral.any(1)
-        return (shortfall * has_both).sum() + own.suppression * (shares * (guide < 0)).square().sum()
+        a1 = shares if own.ratio == "each" else _mean(shares, causes)
+        ratios = a1 / (a1 + _mean(shares, neutral)).clamp(min=1e-12)
+        shortfall = _mean((own.alpha / (1 + own.alpha) - ratios).relu(), causes)[:, 0] * neutral.any(1)
+        return shortfall.sum() + own.suppression * (shares * (guide < 0)).square().sum()
+
+
+def _mean(values: Tensor, chosen: Tensor) -> Tensor:
+    """[rows, 1], and 0 for a row with nothing chosen."""
+    return (values * chosen).sum(1, keepdim=True) / chosen.sum(1, keepdim=True).clamp(min=1)
