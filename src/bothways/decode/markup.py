@@ -60,13 +60,14 @@ def parse_template(text: str, marker: str | None = None, max_tokens: int | None 
     limits.check_text(text)
     finder = re.compile(f"{BACKSLASHES}({_marker_pattern(marker)})")
     found: list[Gap] = []
-    literals, at = [""], 0
+    literals: list[list[str]] = [[]]
+    at = 0
     while match := finder.search(text, at):
         backslashes, escaped = divmod(len(match[1]), 2)
-        literals[-1] += text[at : match.start()] + "\\" * backslashes
+        literals[-1].append(text[at : match.start()] + "\\" * backslashes)
         at = match.end()
         if escaped:
-            literals[-1] += match[2]
+            literals[-1].append(match[2])
             continue
         if len(found) == limits.GAPS:
             raise BothwaysError(
@@ -77,14 +78,14 @@ def parse_template(text: str, marker: str | None = None, max_tokens: int | None 
         else:
             gap, at = gaps.free(max_tokens), at + text.startswith("\\{", at)
         found.append(gap)
-        literals.append("")
-    literals[-1] += text[at:]
+        literals.append([])
+    literals[-1].append(text[at:])
     if not found:
         raise BothwaysError(
             f"The text has no gap; write {marker or '___'} where text is missing, "
             "or name your marker with --gap."
         )
-    return Template(text, tuple(literals), tuple(found))
+    return Template(text, tuple(map("".join, literals)), tuple(found))
 
 
 def parse_spans(text: str) -> tuple[str, list[tuple[int, int]]]:
@@ -157,12 +158,13 @@ def _gap_of_length(low: int, high: int, unit: str, max_tokens: int | None) -> Ga
 
 
 def _split_options(inside: str) -> list[str]:
-    options = [""]
+    pieces: list[list[str]] = [[]]
     for piece in re.findall(r"\\[|{}\\]|.", inside, re.DOTALL):
         if piece == "|":
-            options.append("")
+            pieces.append([])
         else:
-            options[-1] += piece[-1]
+            pieces[-1].append(piece[-1])
+    options = ["".join(option) for option in pieces]
     # "cat | dog" is spaced for the eye, while the space in "ed| home" is meant.
     spaced = all(a.endswith(" ") and b.startswith(" ") for a, b in pairwise(options))
     return [option.strip(" ") for option in options] if spaced else options

@@ -92,9 +92,11 @@ class Writing:
             self.finish = "end"
             return
         piece = self.vocabulary.pieces[token]
+        searched = len(self.text)
         self.text += self._utf8.decode(piece if self.tokens else piece.removeprefix(self.vocabulary.lead))
         self.tokens.append(token)
-        if found := [at for stop in self.settings.stop if (at := self.text.find(stop)) >= 0]:
+        places = (self.text.find(stop, max(0, searched - len(stop))) for stop in self.settings.stop)
+        if found := [at for at in places if at >= 0]:
             self.text, self.finish = self.text[: min(found)], "stop"
         elif len(self.tokens) == self.limit:
             self.finish = "length"

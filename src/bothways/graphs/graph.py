@@ -1,5 +1,6 @@
 """A concept graph, over the characters of a prompt and its response or over their tokens."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
@@ -35,11 +36,8 @@ class Graph:
         """A concept gets every token that spells any of it, apart from white space."""
         spans = []
         for start, end in self.concepts:
-            own = [
-                at
-                for at, (first, last) in enumerate(zip(starts, ends, strict=True))
-                if first < end and start < last and text[max(first, start) : min(last, end)].strip()
-            ]
+            near = range(bisect_right(ends, start), bisect_left(starts, end))
+            own = [at for at in near if text[max(starts[at], start) : min(ends[at], end)].strip()]
             spans.append((own[0], own[-1] + 1) if own else (0, 0))
         return replace(self, concepts=spans)
 

@@ -11,27 +11,9 @@ from bothways.graphs.graph import Graph, Span
 NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+")
 CALCULATION = re.compile(r"<<([^<>=]*)=([^<>=]*)>>")
 FINAL = re.compile(r"####\s*(-?[\d,.]+)")
-WORDS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-]
-SPELLED = {word: value for value, word in enumerate(WORDS)} | {
-    "twice": 2,
-    "half": 2,
-    "double": 2,
-    "dozen": 12,
-}
+WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+MULTIPLES = {"twice": 2, "half": 2, "double": 2, "dozen": 12}
+SPELLED = {word: value for value, word in enumerate(WORDS.split())} | MULTIPLES
 QUANTITY = re.compile(rf"{NUMBER.pattern}|\b(?:{'|'.join(SPELLED)})\b", re.IGNORECASE | re.ASCII)
 
 # From a prompt and a response to the response to train on, and its graph.
@@ -64,7 +46,11 @@ def calculator(prompt: str, response: str) -> tuple[str, Graph]:
         edges += [(cause, effect) for cause in [known.get(_value(number[0]), effect)] if cause != effect]
     if not edges:
         raise BothwaysError("It has no <<calculation>> whose operands are in the text; try --rules steps.")
-    return clean, from_spans(edges)
+    if len((graph := from_spans(edges)).concepts) > limits.CONCEPTS:
+        raise BothwaysError(
+            f"It has over {limits.CONCEPTS} quantities, the limit for a graph; try --rules steps."
+        )
+    return clean, graph
 
 
 def steps(prompt: str, response: str) -> tuple[str, Graph]:
@@ -83,7 +69,8 @@ def steps(prompt: str, response: str) -> tuple[str, Graph]:
 
 def from_spans(edges: list[tuple[Span, Span]]) -> Graph:
     concepts = sorted({span for edge in edges for span in edge})
-    return Graph(concepts, [*dict.fromkeys((concepts.index(a), concepts.index(b)) for a, b in edges)])
+    place = {span: at for at, span in enumerate(concepts)}
+    return Graph(concepts, [*dict.fromkeys((place[cause], place[effect]) for cause, effect in edges)])
 
 
 def _value(written: str) -> float:
