@@ -1,4 +1,4 @@
-"""Fill gaps and score words from both sides, with any causal language model.
+"""Fill gaps, score words and train from both sides, with any causal language model.
 
 lm = bothways.load()
 lm.fill("The ___ barked at the ___{1} all night.")

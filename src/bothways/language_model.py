@@ -1,4 +1,4 @@
-"""The Python interface: `load` gives a model that fills and scores."""
+"""The Python interface: `load` gives a model that fills, scores and generates."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -104,13 +104,23 @@ class LanguageModel:
         settings = GenerateSettings(**cast(dict[str, Any], options))
         return unless_failed(next(generate_all(self._decoder, [checked_text(text)], settings, watch)))
 
+    @overload
     def generate_many(
-        self, texts: Iterable[str], **options: Unpack[GenerateOptions]
-    ) -> Iterator[GenerateResult]:
-        """`generate` for each text, in order, in shared passes. Each stops on its own."""
+        self, texts: Iterable[str], *, errors: Literal["raise"] = ..., **options: Unpack[GenerateOptions]
+    ) -> Iterator[GenerateResult]: ...
+
+    @overload
+    def generate_many(
+        self, texts: Iterable[str], *, errors: Literal["return"], **options: Unpack[GenerateOptions]
+    ) -> Iterator[GenerateResult | BothwaysError]: ...
+
+    def generate_many(
+        self, texts: Iterable[str], *, errors: str = "raise", **options: Unpack[GenerateOptions]
+    ) -> Iterator[GenerateResult | BothwaysError]:
+        """`generate` for each text, in order, in shared passes. errors="return" yields a bad text's error."""
         settings = GenerateSettings(**cast(dict[str, Any], options))
         prompts = (attempt(checked_text, text) for text in _several(texts))
-        return map(unless_failed, generate_all(self._decoder, prompts, settings))
+        return _handled(generate_all(self._decoder, prompts, settings), errors)
 
     @overload
     def fill_many(

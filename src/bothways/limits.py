@@ -1,6 +1,12 @@
 """Every stated limit, in one place. docs/limits.md explains them to users."""
 
+from collections.abc import Iterable
+from itertools import islice
+from typing import TypeVar
+
 from bothways.errors import BothwaysError
+
+T = TypeVar("T")
 
 TEXT_CHARACTERS = 2_000_000
 GAPS = 256
@@ -44,6 +50,14 @@ def check_range(name: str, value: int, low: int, high: int) -> None:
         raise BothwaysError(f"{name} is {value!r}; give a whole number from {low:,} to {high:,}.")
 
 
+def first(items: Iterable[T], limit: int | None, source: str, unit: str) -> list[T]:
+    """As many as --limit asks for, or all of them if that is not too many."""
+    taken = list(islice(items, limit or EXAMPLES + 1))
+    if len(taken) > EXAMPLES:
+        raise BothwaysError(f"{source} has over {EXAMPLES:,} {unit}; use --limit.")
+    return taken
+
+
 def checked_text(text: str) -> str:
     check_text(text)
     return text
@@ -52,7 +66,7 @@ def checked_text(text: str) -> str:
 def check_text(text: str) -> None:
     if not isinstance(text, str):
         raise BothwaysError(
-            f"Expected a string, got {type(text).__name__}; for several texts use fill_many or score_many."
+            f"Expected a string, got {type(text).__name__}; for several texts use fill_many and its kin."
         )
     if len(text) > TEXT_CHARACTERS:
         raise BothwaysError(

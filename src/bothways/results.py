@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from rich.console import RenderableType
 
-from bothways.report import comparison, html, terminal
+from bothways.report import comparison, comparison_page, html, terminal
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,7 @@ class EvalResult(Result):
     skipped: list[str]  # for each row that could not be used, which one and why
     settings: dict[str, Any]  # what it takes to get these numbers again
     bound: bool = False  # if so, the true perplexity is no higher, apart from the error below
-    standard_errors: dict[str, float] = field(
-        default_factory=dict
-    )  # of the metrics that are random estimates
+    standard_errors: dict[str, float] = field(default_factory=dict)  # of metrics that are random estimates
 
     def __rich__(self) -> RenderableType:
         return terminal.eval_table(self)
@@ -156,7 +154,7 @@ class CompareResult(Result):
         return comparison.tables(self)
 
     def _html(self) -> str:
-        return comparison.body(self)
+        return comparison_page.body(self)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import pytest
 
 import bothways
 from bothways.comparison import running
-from bothways.comparison.recipe import SHIPPED, plan_of, read_recipe
+from bothways.comparison.planning import plan_of
+from bothways.comparison.recipe import SHIPPED, read_recipe
 from bothways.comparison.statistics import relative_change, t_quantile
 from bothways.training.learner import Learner
 

@@ -28,7 +28,7 @@ def term_of(method, model, name):
     objective = Objective(method, network)
     layouts = [built for example in EXAMPLES for built in method.layouts(example, Random(1))]
     batch = Batch(EXAMPLES, layouts, network)
-    batch._attention = []
+    batch.run_watched(None, keeps_attention=True)
     terms = {term.name: term for term in objective.terms}
     return terms[name].total(batch) / terms[name].count(batch), layouts, terms[name]
 
@@ -129,7 +129,7 @@ def test_first_order_revision_is_the_share_of_the_margins_gradient_outside_the_c
 
 
 def test_conjugate_gradients_solve_each_example_and_stop_at_negative_curvature():
-    from bothways.methods.calr import conjugate_gradients
+    from bothways.methods.counterfactual import conjugate_gradients
 
     class Rows:
         dot = staticmethod(lambda first, second: (first * second).sum(1))

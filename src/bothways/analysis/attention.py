@@ -28,9 +28,7 @@ def attention(decoder: Decoder, passages: Sequence[Passage], effect: int, by_val
 
 
 def _one(decoder: Decoder, passage: Passage, number: int, by_value: bool) -> list[dict[str, Any]]:
-    """The effect's first token is asked for as the model's own method asks, with all else given that it can
-    use.
-    """
+    """The model's own method asks for the effect's first token, given all else that it can use."""
     tally = Tally()
     piece = next(windows([passage], decoder.vocabulary, decoder.window - 1, tally), None)
     if piece is None or piece.graph is None or tally.counts:

@@ -120,14 +120,11 @@ def described(eigenvalues: Sequence[float]) -> dict[str, Any]:
 
 def _values(decoder: Decoder, objective: Objective, window: Piece, noise: str) -> Iterator[Tensor]:
     """What each kernel differentiates."""
-    example, method = (
-        replace(decoder.example(window.tokens, window.prompt), graph=window.graph),
-        objective.method,
-    )
+    method = objective.method
+    example = replace(decoder.example(window.tokens, window.prompt), graph=window.graph)
+    # A draw may mask nothing.
     draws = (method.layouts(example, Random(f"{noise}:{attempt}")) for attempt in count())
-    layouts = next(
-        drawn for drawn in draws if any(len(built.slots) for built in drawn)
-    )  # one may mask nothing
+    layouts = next(drawn for drawn in draws if any(len(built.slots) for built in drawn))
     batch = Batch([example], layouts, decoder.network)
     yield objective.loss(batch, [term.count(batch) for term in objective.terms], 0.0, None)[0]
     logits = batch.logits if method.gradient_cut == "none" else batch.run(layouts)

@@ -40,9 +40,8 @@ def graph_passages(model: str, data: str | None, row: int, count: int) -> list[P
     names = (data,) if data else tuple(generated.held_out(name, "validation") or name for name in own)
     corpus = Corpus(DataSettings(data=names), "validation", with_graphs=True)
     corpus.check_graphs()
-    if not (
-        passages := list(islice((one for one in corpus.passages() if one.graph), row - 1, row - 1 + count))
-    ):
+    with_graphs = (one for one in corpus.passages() if one.graph)
+    if not (passages := list(islice(with_graphs, row - 1, row - 1 + count))):
         raise BothwaysError(f"{corpus.name} has fewer than {row:,} graphs; give a lower --row.")
     return passages
 
@@ -53,11 +52,10 @@ def subject(
     import torch
 
     from bothways.decode.decoder import Decoder
-    from bothways.methods import described, find_method, restored
+    from bothways.methods import described, find_method
+    from bothways.methods.adapting import adapt
     from bothways.model.device import choose_device
     from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
-    from bothways.model.layers import untie_head
-    from bothways.model.mask import claim_mask_token
     from bothways.model.opening import Opened, open_model
 
     if own and name is None:
@@ -77,10 +75,7 @@ def subject(
 
     record = opened.record
     if name is not None:
-        method = method.starting_from(not is_fresh, None if record is None else restored(record.method).plain)
-        mask = claim_mask_token(opened.model, opened.tokenizer) if method.plain.needs_mask else None
-        if method.gradient_cut != "none":
-            untie_head(opened.model)
+        method, mask = adapt(opened, method, is_pretrained=not is_fresh)
         record = replace(record or Record.of_untrained(length), method=described(method), mask_token=mask)
     decoder = Decoder.checked(opened.model, opened.tokenizer, None, record)
     decoder.origin = None if opened.record is None else Path(opened.source)

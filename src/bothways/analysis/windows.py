@@ -31,10 +31,8 @@ class Windows:
                 "give a --length below that, or raise --window."
             )
         self._vocabulary, self._length, self.done = decoder.vocabulary, settings.length, 0
-        self.corpus, self._trial = (
-            Corpus(settings, split, messages.say, with_graphs=with_graphs),
-            Corpus(settings, split),
-        )
+        self.corpus = Corpus(settings, split, messages.say, with_graphs=with_graphs)
+        self._trial = Corpus(settings, split)
         self._shortest = self._length if prefer_full else 0
         self._wanted, self._spread = settings.limit or limits.EXAMPLES + 1, settings.spread
         self._plan()

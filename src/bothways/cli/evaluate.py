@@ -51,7 +51,7 @@ def evaluate(
     dtype: options.Dtype = None,
     window: options.Window = None,
 ) -> None:
-    """Measure a model on a task, beside the left context alone."""
+    """Measure a model: on gaps, on running text, or on problems with answers."""
     flags = {
         name: value
         for name, value in locals().items()
@@ -59,7 +59,7 @@ def evaluate(
     }
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import print_result
-    from bothways.evaluation.api import prepared
+    from bothways.evaluation.preparing import prepared
     from bothways.report.messages import Messages
 
     flags["separator"] = options.unescaped(separator)

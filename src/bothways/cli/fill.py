@@ -50,7 +50,7 @@ def fill(
     window: options.Window = None,
 ) -> None:
     """Fill the gaps in a text, using what comes before and after them."""
-    from bothways.cli import pipeline
+    from bothways.cli import pipeline, places
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import FILL_COLUMNS
     from bothways.data.reading import Source
@@ -66,8 +66,8 @@ def fill(
         return fill_all(decoder, templates, settings)
 
     how = Source(columns=(column,), by_line=lines, format=input_format, encoding=encoding)
-    given = pipeline.choose_input(text, input_path, how)
-    outputs = pipeline.choose_output(output, as_json, as_csv, given)
+    given = places.choose_input(text, input_path, how)
+    outputs = places.choose_output(output, as_json, as_csv, given)
     work = pipeline.Work(
         lambda row: read_template(row.text(column), settings, prefix or "", suffix or ""), run, FILL_COLUMNS
     )

@@ -44,7 +44,7 @@ def generate(
 ) -> None:
     """Continue a text. A diffusion run writes several tokens a pass."""
     from bothways import limits
-    from bothways.cli import pipeline
+    from bothways.cli import pipeline, places
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import GENERATE_COLUMNS
     from bothways.data.reading import Source
@@ -66,8 +66,8 @@ def generate(
         revise,
     )
     how = Source(columns=(column,), by_line=lines, format=input_format, encoding=encoding)
-    given = pipeline.choose_input(text, input_path, how)
-    outputs = pipeline.choose_output(output, as_json, as_csv, given)
+    given = places.choose_input(text, input_path, how)
+    outputs = places.choose_output(output, as_json, as_csv, given)
     is_live = isinstance(given, str) and sys.stderr.isatty()
 
     def run(decoder: "Decoder", prompts: Iterable[str | BothwaysError]) -> Iterator[pipeline.Outcome]:

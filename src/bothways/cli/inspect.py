@@ -1,21 +1,15 @@
 """bothways inspect"""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
 from bothways.cli import options
+from bothways.cli.pictures import Picture, check_output, present
 from bothways.errors import BothwaysError
 from bothways.settings import DEFAULT_MODEL
 
 inspect = Typer(help="Look inside: layouts, attention, gradient spectra, and how far a change travels.")
-
-Picture = Annotated[
-    Path | None,
-    Option("--output", "-o", help="Write the plot as .png, .svg or .pdf, or the figures as .json."),
-]
-PICTURES = (".png", ".svg", ".pdf")
 
 
 @inspect.command()
@@ -69,7 +63,7 @@ def attention(
     from bothways.cli.model_choice import ModelChoice
     from bothways.report.messages import Messages
 
-    _check_output(output)
+    check_output(output)
     for name, value in {"row": row, "limit": limit, "effect": 1 if effect is None else effect}.items():
         limits.check_range(name, value, 1, limits.EXAMPLES)
     passages, found = graph_passages(models[0], data, row, limit), []
@@ -80,7 +74,7 @@ def attention(
         found.append(
             {"model": model, **measured(decoder, passages, -1 if effect is None else effect - 1, values)}
         )
-    _present(
+    present(
         "attention",
         {"input": passages[0].whole_text, "rows": len(passages), "models": found},
         output,
@@ -114,7 +108,7 @@ def spectrum(
     from bothways.report.messages import Messages
     from bothways.settings.checked import assignments
 
-    _check_output(output)
+    check_output(output)
     flags: dict[str, Any] = {
         "data": data or None,
         "passages": passages,
@@ -127,7 +121,7 @@ def spectrum(
     decoder = subject(model, method, assignments(others or []), settings, device)
     from bothways.analysis.spectrum import spectrum as measured
 
-    _present("spectrum", {"model": model, **measured(decoder, settings, Messages())}, output, as_json)
+    present("spectrum", {"model": model, **measured(decoder, settings, Messages())}, output, as_json)
 
 
 @inspect.command()
@@ -153,7 +147,7 @@ def perturbation(
     from bothways.data.reading import Source, open_source
     from bothways.report.messages import Messages
 
-    _check_output(output)
+    check_output(output)
     limits.check_range("draws", draws, 1, limits.PERTURBATIONS)
     limits.check_range("seed", seed, 0, 2**32 - 1)
     if length is not None:
@@ -167,32 +161,9 @@ def perturbation(
     decoder = ModelChoice(model, device, dtype, None).load(messages)._decoder
     from bothways.analysis.perturbation import perturbation as probed
 
-    _present(
+    present(
         "perturbation",
         {"model": model, **probed(decoder, text, length, draws, seed, messages)},
         output,
         as_json,
     )
-
-
-def _check_output(output: Path | None) -> None:
-    if output is not None and output.suffix.lower() not in (*PICTURES, ".json"):
-        raise BothwaysError(f"Cannot write {output.name}; end its name in {', '.join(PICTURES)} or .json.")
-    if output is not None and not output.parent.is_dir():
-        raise BothwaysError(f"There is no folder {output.parent}; make it, or name another --output.")
-
-
-def _present(kind: str, found: dict[str, Any], output: Path | None, as_json: bool) -> None:
-    from rich.console import Console
-
-    from bothways.cli.writers import json_line
-    from bothways.report.instruments import PLOTS, TABLES
-
-    if as_json:
-        print(json_line(found), end="")
-    else:
-        Console().print(TABLES[kind](found))
-    if output is not None and output.suffix.lower() in PICTURES:
-        PLOTS[kind](found).savefig(output)
-    elif output is not None:
-        output.write_text(json_line(found), encoding="utf-8")

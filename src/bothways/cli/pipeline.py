@@ -1,9 +1,9 @@
-"""What `fill` and `score` have in common: rows in, results out, and no work lost to one bad row."""
+"""What `fill`, `score` and `generate` share: rows in, results out, and no work lost to one bad row."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TextIO, TypeVar
@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Generic, TextIO, TypeVar
 from bothways.cli.model_choice import ModelChoice
 from bothways.cli.writers import SCORE_COLUMNS, CsvWriter, Entry, HtmlWriter, JsonWriter, TableWriter, Writer
 from bothways.data.batches import batches
-from bothways.data.lines import STANDARD_INPUT
 from bothways.data.output import OutputFile
-from bothways.data.reading import OpenSource, Source, count_rows, extension, open_source
+from bothways.data.reading import OpenSource, Source, count_rows, open_source
 from bothways.data.rows import Row, find_column
 from bothways.errors import BothwaysError, attempt
 from bothways.report.messages import Messages, Status
@@ -24,16 +23,6 @@ if TYPE_CHECKING:
 
 Request = TypeVar("Request")
 Outcome = FillResult | ScoreResult | GenerateResult | BothwaysError
-
-OUTPUT_FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".html": "html",
-    ".htm": "html",
-}
 
 
 @dataclass(frozen=True)
@@ -51,42 +40,6 @@ class Tally:
     expected: int | None = None
     results: int = 0
     failures: int = 0
-
-
-def choose_input(text: str | None, path: str | None, how: Source) -> str | Source:
-    """The text on the command line, the named file, or whatever is piped in."""
-    if text is not None and path is not None:
-        raise BothwaysError("There is both a text and --input; give one of them.")
-    if text is not None and text != STANDARD_INPUT:
-        if how != Source():
-            raise BothwaysError("Column and file options need a file; give it with --input.")
-        return text
-    if text is None and path is None and sys.stdin.isatty():
-        raise BothwaysError("There is no input; give a text in quotes, or a file with --input.")
-    return how if path is None else replace(how, path=path)
-
-
-def choose_output(
-    path: Path | None, as_json: bool, as_csv: bool, given: str | Source
-) -> dict[Path | None, str]:
-    """The format for the output file, and under None the one for standard output."""
-    if as_json and as_csv:
-        raise BothwaysError("There is both --json and --csv; give one of them.")
-    printed: dict[Path | None, str] = {None: "json"} if as_json else {None: "csv"} if as_csv else {}
-    if path is None:
-        return printed or {None: "table"}
-    if extension(path.name) not in OUTPUT_FORMATS:
-        raise BothwaysError(
-            f"Cannot tell a format from {path}; end its name with .jsonl, .csv, .tsv or .html."
-        )
-    if (
-        isinstance(given, Source)
-        and path.exists()
-        and Path(given.path).exists()
-        and path.samefile(given.path)
-    ):
-        raise BothwaysError(f"{path} is the input too; name another file for --output.")
-    return printed | {path: OUTPUT_FORMATS[extension(path.name)]}
 
 
 def run(work: Work[Request], given: str | Source, outputs: dict[Path | None, str], model: ModelChoice) -> int:

@@ -44,7 +44,7 @@ def score(
     window: options.Window = None,
 ) -> None:
     """Give each word's surprisal, from the left and from both sides."""
-    from bothways.cli import pipeline
+    from bothways.cli import pipeline, places
     from bothways.cli.model_choice import ModelChoice
     from bothways.cli.writers import SCORE_COLUMNS
     from bothways.data.reading import Source
@@ -71,7 +71,7 @@ def score(
 
     columns = tuple(name for name in (column, context_column, target_column) if name is not None)
     how = Source(columns=columns, by_line=lines, format=input_format, encoding=encoding)
-    given = pipeline.choose_input(text, input_path, how)
-    outputs = pipeline.choose_output(output, as_json, as_csv, given)
+    given = places.choose_input(text, input_path, how)
+    outputs = places.choose_output(output, as_json, as_csv, given)
     work = pipeline.Work(read, run, SCORE_COLUMNS)
     raise Exit(pipeline.run(work, given, outputs, ModelChoice(model, device, dtype, window)))

@@ -24,11 +24,8 @@ def serve(
     from bothways.cli.model_choice import ModelChoice
     from bothways.report.messages import Messages
 
-    choice, messages, key = (
-        ModelChoice(model, device, dtype, window),
-        Messages(),
-        (api_key or "").strip() or None,
-    )
+    choice, messages = ModelChoice(model, device, dtype, window), Messages()
+    key = (api_key or "").strip() or None
     with listening(host, port, key) as listener:
         loaded = choice.load(messages)
         from bothways.server.app import run

@@ -9,11 +9,11 @@ from bothways import limits
 from bothways.annotation.api import annotate
 from bothways.comparison.finished import plan_of_finished
 from bothways.comparison.plan import slug
-from bothways.comparison.recipe import Recipe, plan_of, read_recipe
-from bothways.comparison.running import GRAPHS, RESULTS, carry_out
+from bothways.comparison.planning import plan_of
+from bothways.comparison.recipe import Recipe, read_recipe
+from bothways.comparison.running import GRAPHS, carry_out, check_report_folder
 from bothways.errors import BothwaysError
 from bothways.results import CompareResult
-from bothways.runs import storage
 from bothways.settings.generation import DECODING
 
 Names = str | Path | Sequence[str | Path]
@@ -78,8 +78,7 @@ def _annotated(recipe: Recipe, out: Path, teacher: dict[Any, str], progress: boo
     options = recipe.annotate | ({"rules": None, **teacher} if teacher else {})
     if not (options.get("rules") or options.get("teacher")):
         raise BothwaysError("This recipe needs a teacher for its graphs; add --set teacher=ADDRESS.")
-    if set(held := storage.contents(out)) - {GRAPHS} and RESULTS not in held:
-        raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")
+    check_report_folder(out)
     (out / GRAPHS).mkdir(parents=True, exist_ok=True)
     files = [
         out / GRAPHS / f"{slug(Path(corpus).stem)}-{at}.jsonl" for at, corpus in enumerate(recipe.data, 1)

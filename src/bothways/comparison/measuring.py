@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bothways.comparison.plan import Entry, Plan
 from bothways.corpus import generated
 from bothways.errors import BothwaysError
-from bothways.evaluation.api import HARNESS, Evaluation, options_of, prepared
+from bothways.evaluation.preparing import HARNESS, Evaluation, options_of, prepared
 from bothways.report.messages import Messages
 from bothways.settings import DEFAULT_EFFORT
 from bothways.settings.checked import refuse_unknown

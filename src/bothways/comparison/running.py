@@ -11,7 +11,8 @@ from typing import Any
 from bothways import __version__
 from bothways.comparison.measuring import evaluation_of, measure, tasks_for
 from bothways.comparison.plan import Entry, Plan
-from bothways.comparison.statistics import COSTS, Run, snr_against_perplexity, summarise
+from bothways.comparison.prediction import snr_against_perplexity
+from bothways.comparison.statistics import COSTS, Run, summarise
 from bothways.errors import BothwaysError
 from bothways.report.messages import Messages
 from bothways.report.text import duration
@@ -48,11 +49,19 @@ def carry_out(plan: Plan, out: Path, progress: bool) -> CompareResult:
             runs.append(_run(entry, plan, out, progress))
             result = _stored(plan, runs, out, identity)
 
-        from bothways.report.comparison import page
+        from bothways.report.comparison_page import page
 
         storage.write_text(out / "report.html", page(result))
     messages.say(f"Wrote {out / 'report.html'} and {out / RESULTS}.")
     return result
+
+
+def check_report_folder(out: Path) -> list[str]:
+    """Refuses a folder that is neither new nor a comparison's. Returns what it holds, apart from graphs."""
+    held = [name for name in storage.contents(out) if name != GRAPHS]
+    if held and RESULTS not in held:
+        raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")
+    return held
 
 
 def _identity(plan: Plan) -> str:
@@ -69,10 +78,8 @@ def _identity(plan: Plan) -> str:
 
 
 def _finished_before(out: Path, identity: str) -> list[Run]:
-    if not (held := [name for name in storage.contents(out) if name != GRAPHS]):
+    if not (held := check_report_folder(out)):
         return []
-    if RESULTS not in held:
-        raise BothwaysError(f"{out} holds other files, such as {held[0]}; name a new or empty --out.")
     stored = storage.read_versioned(out / RESULTS, FORMAT)
     if stored.get("plan") == identity:
         return list(stored["runs"])

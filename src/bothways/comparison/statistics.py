@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import StatisticsError, correlation, fmean, stdev
+from statistics import fmean, stdev
 from typing import Any
 
 from bothways.comparison.plan import AS_GIVEN
 from bothways.report.text import without_future
 
 CONFIDENCE = 0.95
-FEWEST_TO_CORRELATE = 3
 COSTS = ("tokens", "seconds", "tokens_per_second", "peak_memory")
 # These never trained on the future, so the others' use of it is set against their plain prediction.
 BLIND_TO_THE_FUTURE = ("causal", "stock")
@@ -63,49 +62,6 @@ def _described(metric: str, runs: list[Run], baselines: list[Run]) -> dict[str, 
         "change": None if change is None else {"against": against, **change},
         "difference": interval([ours - theirs for ours, theirs in pairs]) if pairs else None,
     }
-
-
-def snr_against_perplexity(runs: list[Run]) -> list[str]:
-    """Whether a higher SNR, early or at the end, goes with a lower perplexity at the end."""
-    notes = []
-    for place in dict.fromkeys((run["corpus"], run["variation"]) for run in runs):
-        group = [run for run in runs if (run["corpus"], run["variation"]) == place]
-        # An untrained head says nothing of its backbone.
-        group = [run for run in group if (run["settings"] or {}).get("renormalise") != "none"]
-        points = [run.get("monitored") or [run["metrics"]] for run in group]
-        outcomes = [
-            run["metrics"].get("decoded_perplexity", run["metrics"].get("perplexity")) for run in group
-        ]
-        found = []
-        for moment in (
-            zip(*points, strict=False) if len(group) >= FEWEST_TO_CORRELATE and all(outcomes) else ()
-        ):
-            for metric in (name for name in ("snr", "snr_ntk") if all(name in point for point in moment)):
-                snrs, names = [point[metric] for point in moment], [run["name"] for run in group]
-                pooled = _correlation(snrs, [*map(math.log, outcomes)], [""] * len(group))
-                within = _correlation(snrs, [*map(math.log, outcomes)], names)
-                found.append(f"{metric} at step {moment[0].get('step', 'last')}, {pooled} ({within})")
-        if found:
-            notes.append(
-                f"On {place[0].rsplit('/', 1)[-1]}, {place[1]}, the correlation of SNR "
-                "with the final log perplexity "
-                f"over {len(group)} runs (and among seeds of one method) is: {'; '.join(found)}. "
-                "If SNR predicts perplexity, these are negative."
-            )
-    return notes
-
-
-def _correlation(xs: list[float], ys: list[float], groups: list[str]) -> str:
-    def centred(values: list[float]) -> list[float]:
-        means = {
-            name: fmean(v for v, own in zip(values, groups, strict=True) if own == name) for name in groups
-        }
-        return [value - means[name] for value, name in zip(values, groups, strict=True)]
-
-    try:
-        return f"{correlation(centred(xs), centred(ys)):+.2f}"
-    except StatisticsError:
-        return "unknown"
 
 
 def relative_change(pairs: Sequence[tuple[float, float]]) -> dict[str, float | None]:

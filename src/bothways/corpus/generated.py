@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bothways import limits
@@ -62,11 +62,9 @@ class Generated:
             )
         given, sets = parts["options"].lower().split(":")[1:], GENERATORS[name][1]
         counts = [int(word) for word in given if re.fullmatch(r"\d{1,9}", word)]
-        words, known = (
-            [word for word in given if not re.fullmatch(r"\d{1,9}", word)],
-            [w for s in sets for w in s],
-        )
-        for word in (word for word in words if word not in known):
+        words = [word for word in given if not re.fullmatch(r"\d{1,9}", word)]
+        known = [word for one in sets for word in one]
+        if (word := next((word for word in words if word not in known), None)) is not None:
             raise BothwaysError(
                 f"{name} has no option {word!r}{suggest(word, known)}; use {', '.join([*known, 'a count'])}."
             )
@@ -75,6 +73,15 @@ class Generated:
         for count in counts:
             limits.check_range("The number of problems", count, 1, limits.EXAMPLES)
         return cls(name, counts[0] if counts else None, tuple(words), parts["split"])
+
+    def drawn(self, distribution: str) -> "Generated":
+        """The same STG, in distribution or out of it."""
+        sizes = (word for word in self.options if word not in stg.DISTRIBUTIONS)
+        return replace(self, options=(*sizes, distribution))
+
+    def named(self, split: str) -> str:
+        """All the problems of that split, whatever its own count."""
+        return f"{PREFIX}{':'.join([self.name, *self.options])}@{split}"
 
     def problems(self, split: str) -> Iterator[Problem]:
         return GENERATORS[self.name][0](self.split or split, self.count, {*self.options})
@@ -86,16 +93,7 @@ def generator_of(name: str) -> str | None:
 
 def held_out(name: str, split: str) -> str | None:
     """A generator's own validation or test data. None for any other corpus."""
-    if not name.startswith(PREFIX):
-        return None
-    own = Generated.read(name)
-    return f"{PREFIX}{':'.join([own.name, *own.options])}@{split}"
-
-
-def shifted(name: str) -> str:
-    """Training problems of an STG, drawn out of distribution."""
-    sizes = (word for word in Generated.read(name).options if word not in ("iid", "ood"))
-    return f"{PREFIX}{':'.join(['stg', *sizes, 'ood'])}@train"
+    return Generated.read(name).named(split) if name.startswith(PREFIX) else None
 
 
 def generated_passages(name: str, split: str) -> Iterator[Passage]:

@@ -89,6 +89,15 @@ def count_rows(source: Source) -> int | None:
         return None  # the real pass will report it, after the rows that come before the damage
 
 
+def tables_in(path: Path, pattern: str = "*") -> list[Path]:
+    """A folder's JSONL, CSV and TSV files, or else the path itself."""
+    if not path.is_dir():
+        return [path]
+    return [
+        file for file in sorted(path.glob(pattern)) if FORMATS.get(extension(file.name), "text") != "text"
+    ]
+
+
 def extension(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 

@@ -1,17 +1,14 @@
 """Any model or run as a model of lm-evaluation-harness, under the name "bothways"."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 from typing import Any, TypeVar
 
-from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
-from lm_eval.tasks import TaskManager
 from torch import Tensor
 
 from bothways.corpus.passage import Passage
@@ -21,8 +18,7 @@ from bothways.decode.decoder import Decoder
 from bothways.decode.jobs import Job, run_jobs
 from bothways.decode.queries import Layouts
 from bothways.decode.tree import Node
-from bothways.errors import BothwaysError, first_line, suggest, unless_failed
-from bothways.evaluation.measured import Measured
+from bothways.errors import unless_failed
 from bothways.generation.generate import check_settings, run_writing, written
 from bothways.generation.writing import Writing
 from bothways.language_model import load
@@ -51,9 +47,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
-        options = {
-            name: value for name, value in options.items() if "batch_size" not in name
-        }  # we size passes
+        # The harness always sends its batch sizes, and we size passes ourselves.
+        options = {name: value for name, value in options.items() if "batch_size" not in name}
         refuse_unknown(options, DECODING, f"the model takes pretrained, dtype, window, {', '.join(DECODING)}")
         self.settings, self.messages = GenerateSettings(**options), messages or Messages()
         if not isinstance(pretrained, Decoder):
@@ -157,47 +152,3 @@ def _predictions(decoder: Decoder, tokens: list[int], given: int) -> Job[list[tu
     else:
         yield [Layouts(decoder.method.likelihood(decoder.example(tokens, given)), of_layout)]
     return found
-
-
-def find_task(name: str, folder: str | None) -> Any:
-    manager = TaskManager(include_path=folder, include_defaults=False) if folder else TaskManager()
-    if name not in manager.all_tasks:
-        raise BothwaysError(
-            f"The harness has no task {name!r}{suggest(name, manager.all_tasks)}; "
-            "name one of its own, or a folder of task files with --data."
-        )
-    return manager
-
-
-def measure_harness(
-    name: str,
-    manager: Any,
-    decoder: Decoder,
-    limit: int | None,
-    settings: GenerateSettings,
-    messages: Messages,
-) -> Measured:
-    own = {setting: getattr(settings, setting) for setting in DECODING}
-    try:
-        found = simple_evaluate(
-            HarnessModel(decoder, messages=messages, **own),
-            tasks=[name],
-            task_manager=manager,
-            limit=limit,
-            log_samples=False,
-            bootstrap_iters=0,
-            confirm_run_unsafe_code=os.getenv("HF_ALLOW_CODE_EVAL") == "1",
-        )
-    except BothwaysError:
-        raise
-    except Exception as error:  # a task brings its own code, and its own data set
-        raise BothwaysError(
-            f"The harness cannot run {name} ({first_line(error)}); `bothways harness` shows the whole error."
-        ) from None
-    metrics = {
-        key.removesuffix(",none").replace(",", "_").replace("-", "_"): float(value)
-        for key, value in found["results"][name].items()
-        if "," in key and "_stderr" not in key and isinstance(value, int | float)
-    }
-    examples = sum(counts["effective"] for counts in found["n-samples"].values())
-    return Measured(metrics, examples, settings={"limit": limit} | own)

@@ -62,11 +62,7 @@ def _write(
     with messages.progress(lambda: ("problems", len(written), len(prompts))):
         for outcome in generate_all(decoder, prompts, settings):
             written.append(unless_failed(outcome))
-    passes, tokens = (
-        sum(one.passes for one in written),
-        sum(one.tokens + (one.finish == "end") for one in written),
-    )
-    return [one.text for one in written], {
-        "passes": passes / len(written),
-        "tokens_per_pass": tokens / passes,
-    }
+    passes = sum(one.passes for one in written)
+    tokens = sum(one.tokens + (one.finish == "end") for one in written)
+    speed = {"passes": passes / len(written), "tokens_per_pass": tokens / passes}
+    return [one.text for one in written], speed

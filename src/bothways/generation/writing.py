@@ -30,9 +30,7 @@ class Writing:
         self.start, self.limit = len(prompt), len(prompt) + settings.max_tokens
         self.ahead: dict[int, int] = {}  # tokens that were committed beyond it
         self.passes = 0
-        self.blame: Callable[[list[int]], list[int]] | None = (
-            None  # from a finished block, what to write again
-        )
+        self.blame: Callable[[list[int]], list[int]] | None = None  # which of a block to write again
         self._is_revised = False
         self.finish: Finish | None = None
         self.text = ""
@@ -104,10 +102,8 @@ class Writing:
     def _settled_text(self) -> str:
         """Without an ending that may yet turn out to begin a stop string."""
         starts = (stop[:size] for stop in self.settings.stop for size in range(1, len(stop)))
-        held = (
-            0
-            if self.finish
-            else max((len(start) for start in starts if self.text.endswith(start)), default=0)
+        held = max(
+            (len(start) for start in starts if not self.finish and self.text.endswith(start)), default=0
         )
         return self.text[: len(self.text) - held]
 

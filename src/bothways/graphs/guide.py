@@ -11,8 +11,7 @@ from bothways.layout import Layout
 
 
 def guide(graph: Graph, built: Layout, shift: bool) -> Tensor:
-    """[predictions, slots]: +1 where the slot's token causes the predicted one, and -1 where it is its
-    effect.
+    """[predictions, slots]: +1 on the causes of each predicted token, and -1 on its effects.
 
     A row belongs to the slot that predicts a token, which with a shift is the one before it. Slots are
     matched by position, so a token's clean and noised copies get the same entry. A slot out of view gets 0.

@@ -21,11 +21,9 @@ Rule = Callable[[str, str], tuple[str, Graph]]
 
 
 def calculator(prompt: str, response: str) -> tuple[str, Graph]:
-    """GSM8K's <<48/2=24>>: a result is caused by the latest earlier result, or else quantity, of each
-    operand's value.
+    """In GSM8K's <<48/2=24>>, each operand is the latest earlier result, or else quantity, of its value.
 
-    The annotations are taken out of the response. An operand that is neither, such as 60 minutes an hour, has
-    no edge.
+    One that is neither, such as 60 minutes an hour, has no edge. The annotations leave the response.
     """
     known: dict[float, Span] = {}
     for match in reversed([*QUANTITY.finditer(prompt)]):

@@ -36,13 +36,9 @@ def blocks(
     slot_of = {index: slot for slot, index in enumerate(noised, clean)}
 
     def predictor(index: int) -> int:
-        return (
-            slot_of[index]
-            if not shift
-            else slot_of[index - 1]
-            if index and (index + offset) % size
-            else index
-        )
+        if not shift:
+            return slot_of[index]
+        return slot_of[index - 1] if index and (index + offset) % size else index
 
     positions = torch.tensor([*range(clean), *(index + 1 for index in noised)])
     block, is_clean = block_of(positions, size, offset), torch.arange(len(positions)) < clean

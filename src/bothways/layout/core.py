@@ -23,8 +23,7 @@ class Layout:
     slots: Tensor  # [predictions], increasing
     targets: Tensor  # [predictions]
     weights: Tensor  # [predictions]
-    # [predictions, slots]: +1 on each prediction's causes and -1 on its effects, where there is a concept
-    # graph.
+    # [predictions, slots]: +1 on each prediction's causes and -1 on its effects, given a concept graph.
     guide: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:

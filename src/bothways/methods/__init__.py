@@ -5,6 +5,7 @@ from typing import Any
 
 from bothways.errors import BothwaysError, suggest
 from bothways.methods.acgpt import ACGPT
+from bothways.methods.batch import Batch, Example
 from bothways.methods.block import Block
 from bothways.methods.c2dlm import C2DLM
 from bothways.methods.calr import CaLR
@@ -15,7 +16,7 @@ from bothways.methods.greenshell import GreenShell
 from bothways.methods.method import METHODS, Method
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
-from bothways.methods.terms import Batch, Example, Term
+from bothways.methods.terms import Term
 
 __all__ = [
     "ACGPT",

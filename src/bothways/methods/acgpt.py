@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from random import Random
 from typing import Literal
 
-from bothways.layout import Layout, conditional
+from bothways.layout import Layout
+from bothways.methods.batch import Example
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.terms import Example
+from bothways.methods.method import conditional_query
 
 
 @dataclass(frozen=True)
@@ -38,5 +39,4 @@ class ACGPT(ConditionalMethod):
         return self.query(example, sorted(given), others)
 
     def query(self, example: Example, given: Sequence[int], asked: Sequence[int]) -> list[Layout]:
-        whole = conditional(example.tokens, set(given), example.bos, anchored=self.anchored)
-        return [whole.keeping(slice(len(asked))).trimmed()]
+        return [conditional_query(example, given, asked, self.anchored)]

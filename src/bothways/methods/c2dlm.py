@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from bothways.errors import BothwaysError
+from bothways.methods.batch import Batch
 from bothways.methods.guided import Guided
-from bothways.methods.terms import Batch, Term
+from bothways.methods.terms import Term
 from bothways.model.network import Network
 from bothways.model.reading import attention_shares
 from bothways.settings.checked import within
@@ -55,7 +56,7 @@ class Reattention(Term):
     reads_attention = True
     method: C2DLM
 
-    def attach(self, network: Network) -> None:
+    def check(self, network: Network) -> None:
         depth = network.config.num_hidden_layers
         if not all(0 <= layer < depth for layer in self.method.layers):
             raise BothwaysError(f"The model has {depth} layers; give layers from 0 to {depth - 1}.")

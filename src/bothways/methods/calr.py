@@ -14,7 +14,6 @@ At δ*, ∇l + ρδ = 0, and differentiating that gives R's gradient with no nee
 The first-order variant takes δ* along -∇l(0).
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from random import Random
 
@@ -23,14 +22,13 @@ from torch import Tensor
 
 from bothways.errors import BothwaysError
 from bothways.layout import Layout
-from bothways.methods.counterfactual import Counterfactuals
+from bothways.methods.batch import Batch, Example
+from bothways.methods.counterfactual import TINY, Counterfactuals, conjugate_gradients
 from bothways.methods.guided import Guided
-from bothways.methods.terms import Batch, Example, Term
+from bothways.methods.terms import Term
 from bothways.model.network import Network
 from bothways.settings.checked import within
 from bothways.settings.training import TrainSettings
-
-TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,8 @@ class CaLR(Guided):
 
     revision_weight: float = within(1.0, 0)
     first_order: bool = False
-    first_step: float = within(
-        0.1, 1e-6
-    )  # sets ρ for each example: the search's first step, over a state's length
+    # This sets ρ for each example: it is the search's first step, over the length of a state.
+    first_step: float = within(0.1, 1e-6)
     rho: float | None = within(None, 1e-9)  # or ρ itself
     inner_steps: int = within(3, 1, 1000)
     cg_steps: int = within(3, 0, 1000)
@@ -80,11 +77,13 @@ class Revision(Term):
     name = "revision"
     method: CaLR
 
-    def attach(self, network: Network) -> None:
-        self._network, depth = network, network.config.num_hidden_layers
-        self.checks: dict[str, Tensor] = {}
-        if self.method.depth >= depth:
+    def check(self, network: Network) -> None:
+        if self.method.depth >= (depth := network.config.num_hidden_layers):
             raise BothwaysError(f"Nothing attends after layer {depth}; give a depth from 0 to {depth - 1}.")
+
+    def attach(self, network: Network) -> None:
+        self._network = network
+        self.checks: dict[str, Tensor] = {}
 
     def weight(self, progress: float) -> float:
         return self.method.revision_weight
@@ -97,10 +96,8 @@ class Revision(Term):
         self.checks = dict.fromkeys(("residual", "flipped"), torch.zeros((), device=self._network.device))
         if not self.count(batch):
             return self.checks["residual"]
-        with (
-            self._network.inferring(),
-            torch.enable_grad(),
-        ):  # with dropout, each pass would have its own minimum
+        # No dropout, with which each pass would have a minimum of its own.
+        with self._network.inferring(), torch.enable_grad():
             flips = Counterfactuals(batch, own.depth, own.reverse_weight)
             if own.first_order:
                 return flips.outside(flips.slope(None, differentiable=learns, of_margin=True)).sum()
@@ -152,24 +149,3 @@ class Logged(Term):
 
     def total(self, batch: Batch) -> Tensor:
         return self.revision.checks[self.name]
-
-
-def conjugate_gradients(
-    curvature: Callable[[Tensor], Tensor], wanted: Tensor, rho: Tensor, flips: Counterfactuals, steps: int
-) -> Tensor:
-    """Solves curvature(u) = wanted for each example. One that meets negative curvature stops where it is."""
-    u, residual, direction = wanted / rho, wanted, wanted  # the first is for one that stops at once
-    size = flips.dot(residual, residual)
-    is_live = torch.ones_like(size, dtype=torch.bool)
-    for step in range(steps):
-        bent = curvature(direction)
-        bend = flips.dot(direction, bent)
-        is_live = is_live & (bend > TINY)
-        stride = flips.each_slot(torch.where(is_live, size / bend, 0))
-        u = torch.where(flips.each_slot(is_live), (u if step else 0) + stride * direction, u)
-        residual, before = residual - stride * bent, size
-        size = flips.dot(residual, residual)
-        direction = (
-            residual + flips.each_slot(torch.where(is_live, size / before.clamp(min=TINY), 0)) * direction
-        )
-    return u

@@ -5,8 +5,8 @@ from random import Random
 
 from bothways import layout
 from bothways.layout import Layout
+from bothways.methods.batch import Example
 from bothways.methods.method import Method
-from bothways.methods.terms import Example
 
 
 @dataclass(frozen=True)

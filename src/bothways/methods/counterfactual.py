@@ -1,9 +1,13 @@
 """What CaLR asks of a batch: one effect a layout, all searched side by side in shared passes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from bothways.methods.terms import Batch
+from bothways.methods.batch import Batch
+
+TINY = 1e-30
 
 
 class Counterfactuals:
@@ -17,9 +21,8 @@ class Counterfactuals:
         device, guide = batch.targets.device, torch.cat(guides)
         lengths = torch.tensor([len(built) for built in self._layouts])
         self._owners = torch.repeat_interleave(lengths).to(device)  # [slots]
-        self._is_free = (torch.cat([built.tokens for built in self._layouts]) != batch.examples[0].mask).to(
-            device
-        )
+        tokens = torch.cat([built.tokens for built in self._layouts]).to(device)
+        self._is_free = tokens != batch.examples[0].mask
         self._weights = ((guide == 0) + reverse_weight * (guide < 0)).to(device)
         self._targets = torch.cat([built.targets for built in self._layouts])[:, None].to(device)
         self._rivals: Tensor | None = None  # fixed by the first pass
@@ -34,9 +37,8 @@ class Counterfactuals:
             if delta is None:
                 precise = torch.promote_types(states.dtype, torch.float32)
                 shifts.append(torch.zeros_like(states, dtype=precise, requires_grad=True))
-                self.state_length = self._sums(states.detach().norm(dim=1) * self._is_free) / self._sums(
-                    self._is_free.to(precise)
-                )
+                lengths = states.detach().norm(dim=1) * self._is_free
+                self.state_length = self._sums(lengths) / self._sums(self._is_free.to(precise))
             return states + (shifts[0] * self._is_free[:, None]).to(states.dtype)
 
         logits = self._batch.run(self._layouts, visit, fused=not differentiable)
@@ -61,3 +63,24 @@ class Counterfactuals:
     def _sums(self, values: Tensor) -> Tensor:
         precise = values.to(torch.promote_types(values.dtype, torch.float32))
         return precise.new_zeros(len(self._layouts)).index_add(0, self._owners, precise)
+
+
+def conjugate_gradients(
+    curvature: Callable[[Tensor], Tensor], wanted: Tensor, rho: Tensor, flips: Counterfactuals, steps: int
+) -> Tensor:
+    """Solves curvature(u) = wanted for each example. One that meets negative curvature stops where it is."""
+    u, residual, direction = wanted / rho, wanted, wanted  # the first is for one that stops at once
+    size = flips.dot(residual, residual)
+    is_live = torch.ones_like(size, dtype=torch.bool)
+    for step in range(steps):
+        bent = curvature(direction)
+        bend = flips.dot(direction, bent)
+        is_live = is_live & (bend > TINY)
+        stride = flips.each_slot(torch.where(is_live, size / bend, 0))
+        u = torch.where(flips.each_slot(is_live), (u if step else 0) + stride * direction, u)
+        residual, before = residual - stride * bent, size
+        size = flips.dot(residual, residual)
+        direction = (
+            residual + flips.each_slot(torch.where(is_live, size / before.clamp(min=TINY), 0)) * direction
+        )
+    return u

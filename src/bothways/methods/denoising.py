@@ -7,14 +7,15 @@ With p uniform on (0, 1) its expectation bounds the negative log likelihood from
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Self
 
 from bothways.errors import BothwaysError
 from bothways.layout import Layout
-from bothways.methods.method import Method, inherited_shift
-from bothways.methods.terms import Batch, CrossEntropy, Example, Term
+from bothways.methods.batch import Batch, Example
+from bothways.methods.method import Method, inherited_shift, unmasking
+from bothways.methods.terms import CrossEntropy, Term
 from bothways.settings.checked import within
 
 
@@ -67,9 +68,8 @@ class Denoising(Method):
         start, strata = chance.random(), chance.sample(range(len(stretches)), len(stretches))
         hidden: dict[int, float] = {}
         for stretch, stratum in zip(stretches, strata, strict=True):
-            p = self.least_masked + (self.most_masked - self.least_masked) * (stratum + start) / len(
-                stretches
-            )
+            level = (stratum + start) / len(stretches)
+            p = self.least_masked + (self.most_masked - self.least_masked) * level
             hidden |= {index: 1 / p for index in stretch if chance.random() < p}
         if not self.complementary:
             return [self._noised(example, hidden)]
@@ -92,12 +92,8 @@ class Denoising(Method):
         return self._noised(example, weights)
 
     def query(self, example: Example, given: Sequence[int], asked: Sequence[int]) -> list[Layout]:
-        """Unmasking one token a pass, which is exact for that order."""
-        return [
-            self.laid_out(example, {*given, *asked[:turn]}, {index: 1}) for turn, index in enumerate(asked)
-        ]
+        return [self.laid_out(example, *turn) for turn in unmasking(given, asked)]
 
     def _noised(self, example: Example, weights: dict[int, float]) -> Noised:
         built = self.laid_out(example, set(range(len(example.tokens))) - weights.keys(), weights)
-        parts = {part.name: getattr(built, part.name) for part in fields(built)}
-        return Noised(**parts, extent=len(example.tokens) - example.prompt)
+        return Noised(**vars(built), extent=len(example.tokens) - example.prompt)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from random import Random
 
 from bothways.layout import Layout, masked
+from bothways.methods.batch import Example
 from bothways.methods.denoising import Denoising
 from bothways.methods.method import Decoding
-from bothways.methods.terms import Example
 from bothways.settings.checked import within
 
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from bothways.layout import Layout
-from bothways.methods.terms import Batch, LayerTerm
+from bothways.methods.batch import Batch
+from bothways.methods.terms import LayerTerm
 from bothways.model.network import Network
 
 
@@ -65,10 +66,8 @@ class FieldEnergy(LayerTerm):
         u = states.index_select(1, members.flatten())  # [layers, shells * size, width]
         u = normalize(u.to(torch.promote_types(u.dtype, torch.float32)), dim=-1)
         t = normalize(self.readouts.table[batch.targets[members.flatten()]].to(u.dtype), dim=-1)
-        r = (
-            torch.stack([readout(own) for readout, own in zip(self.readouts.layers[first:], u, strict=False)])
-            - t
-        )
+        readouts = zip(self.readouts.layers[first:], u, strict=False)
+        r = torch.stack([readout(own) for readout, own in readouts]) - t
 
         def alike(vectors: Tensor) -> Tensor:
             in_shells = vectors.unflatten(-2, members.shape)

@@ -9,7 +9,7 @@ S1 gives each layer something to learn from alone, so the gradient may be cut at
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, Self
 
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from bothways.errors import BothwaysError
 from bothways.layout import Layout, blocks
+from bothways.methods.batch import Batch, Example
 from bothways.methods.field import FieldEnergy, Shelled
 from bothways.methods.method import Cut, Decoding, Method, inherited_shift
-from bothways.methods.terms import Batch, CrossEntropy, Example, LayerTerm, Term, cross_entropy
+from bothways.methods.terms import CrossEntropy, LayerTerm, Term, cross_entropy
 from bothways.model.layers import head_of
 from bothways.model.network import Network
 from bothways.settings.checked import within
@@ -113,9 +114,7 @@ class GreenShell(Method):
             example.tokens, (), weights, example.bos, example.mask, size=size, shift=shift, offset=offset
         )
         places = built.positions[built.slots] - 1 + shift + offset
-        return Shelled(
-            **{part.name: getattr(built, part.name) for part in fields(built)}, places=places, size=size
-        )
+        return Shelled(**vars(built), places=places, size=size)
 
 
 @dataclass
@@ -152,6 +151,9 @@ class RenormalisedLayers(LayerTerm):
     smoothing: float
     teaches_layers: bool
 
+    def check(self, network: Network) -> None:
+        head_of(network)
+
     def attach(self, network: Network) -> None:
         self._head = head_of(network)
 
@@ -164,6 +166,5 @@ class RenormalisedLayers(LayerTerm):
 
 
 def _smoothed(batch: Batch, logprobs: Tensor, smoothing: float) -> Tensor:
-    return (1 - smoothing) * cross_entropy(batch, logprobs) - smoothing * (
-        batch.weights * logprobs.mean(-1)
-    ).sum()
+    against_uniform = -(batch.weights * logprobs.mean(-1)).sum()
+    return (1 - smoothing) * cross_entropy(batch, logprobs) + smoothing * against_uniform

@@ -1,14 +1,15 @@
 """What a method is: a way to turn examples into layouts, loss terms, and a way to ask for a conditional."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any, ClassVar, Literal, Self
 
 from bothways import layout
 from bothways.layout import Layout
-from bothways.methods.terms import CrossEntropy, Example, Term
+from bothways.methods.batch import Example
+from bothways.methods.terms import CrossEntropy, Term
 from bothways.settings.checked import Checked
 from bothways.settings.training import TrainSettings
 
@@ -87,8 +88,7 @@ class Method(Checked, ABC):
         Both lists are `arranged`, and `asked` may stop early.
         The default is the anchored layout, which works to a degree with no training.
         """
-        whole = layout.conditional(example.tokens, set(given), example.bos)
-        return [whole.keeping(slice(len(asked))).trimmed()]
+        return [conditional_query(example, given, asked, anchored=True)]
 
     def likelihood(self, example: Example) -> list[Layout]:
         """Layouts whose log probabilities add up to the response's, exactly."""
@@ -97,6 +97,16 @@ class Method(Checked, ABC):
     def arranged(self, indices: Collection[int], chance: Random) -> list[int]:
         """The order in which it reads or predicts a set of tokens."""
         return sorted(indices)
+
+
+def conditional_query(example: Example, given: Sequence[int], asked: Sequence[int], anchored: bool) -> Layout:
+    whole = layout.conditional(example.tokens, set(given), example.bos, anchored=anchored)
+    return whole.keeping(slice(len(asked))).trimmed()
+
+
+def unmasking(given: Sequence[int], asked: Sequence[int]) -> Iterator[tuple[set[int], dict[int, float]]]:
+    """What is known and what is predicted, at one token a pass. That is exact for this order."""
+    return (({*given, *asked[:turn]}, {index: 1.0}) for turn, index in enumerate(asked))
 
 
 def inherited_shift(is_pretrained: bool, base: Method | None) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from random import Random
 
 from bothways.layout import Layout, masked
+from bothways.methods.batch import Example
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.method import Decoding
-from bothways.methods.terms import Example
+from bothways.methods.method import Decoding, unmasking
 from bothways.settings.checked import within
 
 
@@ -31,18 +31,10 @@ class MLM(ConditionalMethod):
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         given, others = self.draw(example, chance)
         done = chance.randrange(len(others)) if chance.random() < self.partly_unmasked else 0
-        return [
-            masked(
-                example.tokens,
-                {*given, *others[:done]},
-                dict.fromkeys(others[done:], 1),
-                example.bos,
-                example.mask,
-            )
-        ]
+        return [self._laid_out(example, {*given, *others[:done]}, dict.fromkeys(others[done:], 1))]
 
     def query(self, example: Example, given: Sequence[int], asked: Sequence[int]) -> list[Layout]:
-        return [
-            masked(example.tokens, {*given, *asked[:turn]}, {index: 1}, example.bos, example.mask)
-            for turn, index in enumerate(asked)
-        ]
+        return [self._laid_out(example, *turn) for turn in unmasking(given, asked)]
+
+    def _laid_out(self, example: Example, known: set[int], weights: dict[int, float]) -> Layout:
+        return masked(example.tokens, known, weights, example.bos, example.mask)

@@ -7,19 +7,19 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from bothways.methods.batch import Batch
 from bothways.methods.method import Method
-from bothways.methods.terms import Batch, LayerTerm
+from bothways.methods.terms import LayerTerm
 from bothways.model.network import Network
 
 
 class Objective:
     def __init__(self, method: Method, network: Network, seed: int = 0) -> None:
         self.method = method
-        self.terms, self._cut, self._depth = (
-            method.terms(),
-            method.gradient_cut,
-            network.config.num_hidden_layers,
-        )
+        self.terms = method.terms()
+        self._cut, self._depth = method.gradient_cut, network.config.num_hidden_layers
+        for term in self.terms:
+            term.check(network)
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             attached = {term.name: term.attach(network) for term in self.terms}
@@ -65,10 +65,7 @@ class Objective:
             kept.extend([states] * (depth > 0))
             return states.detach() if self._cut == "head" and depth == self._depth else states
 
-        batch._visitor = visit if layered else None
-        batch._attention = [] if any(term.reads_attention for term in self.terms) else None
-        if layered:
-            _ = batch.logits
+        batch.run_watched(visit if layered else None, any(term.reads_attention for term in self.terms))
         if kept:
             add_layers(0, kept, at_once=False)
         # Terms that are only logged go last, or what they cache without a gradient would reach the others.

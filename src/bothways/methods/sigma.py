@@ -10,8 +10,8 @@ from random import Random
 from typing import Literal
 
 from bothways.layout import Layout, permuted
+from bothways.methods.batch import Example
 from bothways.methods.conditioning import ConditionalMethod
-from bothways.methods.terms import Example
 
 
 @dataclass(frozen=True)

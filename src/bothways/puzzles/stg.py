@@ -6,13 +6,13 @@ from random import Random
 from bothways.graphs.graph import Draft
 from bothways.puzzles.problem import Problem, owner
 
-OPTIONS = (("s", "m", "l", "h"), ("iid", "ood"))
+DISTRIBUTIONS = ("iid", "ood")
+OPTIONS = (("s", "m", "l", "h"), DISTRIBUTIONS)
 TRAINING = {"s": 400, "m": 800, "l": 1_600, "h": 3_000}
 HELD_OUT = {"h": 1_000}
 USUALLY_HELD_OUT = 400
 
-# For each cause of STG-H, its range and its weight. For each spurious field, the cause that it tracks, and
-# how.
+# For each cause of STG-H, its range and its weight.
 HARD_CAUSES = {
     "Age": (30, 70, 0.3),
     "Weight": (20, 60, 0.25),
@@ -21,6 +21,7 @@ HARD_CAUSES = {
     "Exercise": (40, 80, -0.2),
     "Sleep": (50, 90, -0.3),
 }
+# For each spurious field, the cause that it tracks, and by what factor.
 HARD_SPURIOUS = {
     "Dreams": ("Sleep", 0.4),
     "Coffee": ("Stress", 0.2),

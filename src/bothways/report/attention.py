@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
+from bothways.report.tables import number, table_of
 from bothways.report.text import visible
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ LINE = 56  # characters, in the picture
 
 def attention_table(found: dict[str, Any]) -> RenderableType:
     kinds = [*found["models"][0]["shares"]]
-    columns = (Column(Text(kind, STYLES[kind]), justify="right") for kind in kinds)
-    table = Table(f"shares over {found['rows']:,} rows", *columns, box=None, pad_edge=False)
+    columns = (number(Text(kind, STYLES[kind])) for kind in kinds)
+    table = table_of(Column(f"shares over {found['rows']:,} rows"), *columns)
     parts: list[RenderableType] = []
     for own in found["models"]:
         table.add_row(Text(visible(own["model"])), *(f"{share:.1%}" for share in own["shares"].values()))

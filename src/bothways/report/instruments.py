@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
 from bothways.report.attention import attention_plot, attention_table
+from bothways.report.tables import labelled_numbers
 from bothways.report.text import figure, visible
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ FITS = {
 
 
 def spectrum_table(found: Found) -> RenderableType:
-    table = _table("kernel", ["SNR, dB", "MLC", "effective rank"])
+    table = labelled_numbers("kernel", ["SNR, dB", "MLC", "effective rank"])
     for name, own in found["kernels"].items():
         table.add_row(name, *(figure(own[metric]) for metric in ("snr", "mlc", "effective_rank")))
     how = "sketched" if found["sketched"] else "exact"
@@ -54,7 +54,7 @@ def spectrum_plot(found: Found) -> "Figure":
 
 def perturbation_table(found: Found) -> RenderableType:
     columns = [own[part] for own in (found, found["untrained"]) for part in ("hidden", "logits")]
-    table = _table("E(r)", ["states", "logits", "untrained states", "logits"])
+    table = labelled_numbers("E(r)", ["states", "logits", "untrained states", "logits"])
     for key, label in FITS.items():
         table.add_row(label, *(f"{column[key]:.2f}" for column in columns))
     table.add_row("best lag", "", str(found["best_lag"]), "", str(found["untrained"]["best_lag"]))
@@ -83,11 +83,6 @@ def perturbation_plot(found: Found) -> "Figure":
         for n, own in models.items()
     }
     return curves([*panels, Panel(lags, "lag", "correlation of states and logits")])
-
-
-def _table(title: str, headings: list[str]) -> Table:
-    numbers = (Column(heading, justify="right") for heading in headings)
-    return Table(title, *numbers, box=None, pad_edge=False, header_style="dim")
 
 
 TABLES = {"attention": attention_table, "spectrum": spectrum_table, "perturbation": perturbation_table}

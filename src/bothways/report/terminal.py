@@ -6,6 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from bothways.report.tables import number, table_of
 from bothways.report.text import duration, figure, stretches, visible, without_future
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ HEAT = {2: "green", 6: "yellow", 12: "dark_orange"}  # up to this many bits; red
 
 
 def fill_table(result: "FillResult") -> RenderableType:
-    table = _table(_number("probability"), _number("logprob"), Column("text", overflow="fold"))
+    table = table_of(number("probability"), number("logprob"), Column("text", overflow="fold"))
     for fill in result.fills:
         pieces = stretches(fill.text, fill.offsets, SHOWN_CONTEXT)
         text = Text.assemble(*((visible(piece), "bold cyan" if is_fill else "") for piece, is_fill in pieces))
@@ -36,7 +37,7 @@ def fill_table(result: "FillResult") -> RenderableType:
 def score_table(result: "ScoreResult") -> RenderableType:
     two_sided = result.both_kind is not None
     numbers = ["start", "end", "left", *["both"] * two_sided, "entropy", "rank"]
-    table = _table(Column("word", overflow="fold"), *map(_number, numbers))
+    table = table_of(Column("word", overflow="fold"), *map(number, numbers))
 
     def add(label: Text, scored: Any) -> None:
         bits = [_heat(scored.left), *([_heat(scored.both)] if two_sided else [])]
@@ -75,7 +76,7 @@ def _text_table(result: "EvalResult") -> RenderableType:
     metrics = result.metrics
     twins = {name: twin for name in metrics if (twin := without_future(name)) in metrics}
     headings = ["future", "no future", "change"] if twins else [""]
-    table = _table(Column(result.task), *map(_number, headings))
+    table = table_of(Column(result.task), *map(number, headings))
     for name, value in metrics.items():
         if name in twins:
             other = metrics[twins[name]]
@@ -91,7 +92,7 @@ def _text_table(result: "EvalResult") -> RenderableType:
 
 
 def _accuracy_table(result: "EvalResult") -> RenderableType:
-    table = _table(Column(result.task), _number("both sides"), _number("left only"))
+    table = table_of(Column(result.task), number("both sides"), number("left only"))
 
     def cell(name: str) -> str:
         share = result.metrics[name]
@@ -113,7 +114,7 @@ def train_table(result: "TrainResult") -> RenderableType:
         **{name: f"{loss:.3f}" for name, loss in losses.items() if loss is not None},
         **{reason.lower(): f"{count:,}" for reason, count in result.not_used_whole.items()},
     }
-    table = _table(Column(Text(visible(result.method))), Column(Text(visible(result.run)), overflow="fold"))
+    table = table_of(Column(Text(visible(result.method))), Column(Text(visible(result.run)), overflow="fold"))
     for row in rows.items():
         table.add_row(*row)
     return table
@@ -132,7 +133,7 @@ def annotate_table(result: "AnnotateResult") -> RenderableType:
                 **result.agreement
             )
         )
-    table = _table(
+    table = table_of(
         Column(Text(visible(result.labelled_by))), Column(Text(visible(result.output)), overflow="fold")
     )
     for row in rows.items():
@@ -147,19 +148,9 @@ def as_text(table: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def _table(*columns: Column) -> Table:
-    return Table(
-        *columns, box=None, pad_edge=False, header_style="dim", caption_justify="left", caption_style="dim"
-    )
-
-
 def _caption(table: Table, text: str) -> None:
     """A caption wraps at its table's width, which may be a word or two."""
     table.caption, table.min_width = text, len(text)
-
-
-def _number(name: str) -> Column:
-    return Column(name, justify="right", no_wrap=True)
 
 
 def _heat(bits: float) -> Text:

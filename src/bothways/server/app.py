@@ -12,7 +12,7 @@ from bothways import __version__
 from bothways.errors import BothwaysError, first_line
 from bothways.language_model import LanguageModel
 from bothways.model.arranging import PASSES_WORTH_HALVING
-from bothways.server import compatible, routes
+from bothways.server import completions, infill, routes
 from bothways.server.guard import Guard
 from bothways.server.reference import reference
 from bothways.server.replies import refusal, reply
@@ -29,8 +29,8 @@ SECONDS_TO_FINISH = 2  # after Ctrl-C
 def application(model: LanguageModel, is_local: bool = True, key: str | None = None) -> FastAPI:
     app, worker = FastAPI(title="bothways", version=__version__, docs_url=None, redoc_url=None), Worker(model)
     app.add_middleware(Guard, is_local=is_local, key=key)
-    app.include_router(routes.routes(worker))
-    app.include_router(compatible.routes(worker))
+    for family in (routes, completions, infill):
+        app.include_router(family.routes(worker))
 
     @app.get("/health")
     async def health() -> Response:

@@ -19,9 +19,8 @@ def reference(description: dict[str, Any]) -> str:
                 f"<h2>{method.upper()} {escape(path)}</h2><p>{escape(route.get('description', ''))}</p>"
             )
             if "requestBody" in route:
-                name = route["requestBody"]["content"]["application/json"]["schema"]["$ref"].rpartition("/")[
-                    2
-                ]
+                body = route["requestBody"]["content"]["application/json"]["schema"]
+                name = body["$ref"].rpartition("/")[2]
                 rows = "".join(_row(*field) for field in schemas[name]["properties"].items())
                 parts.append(f"<table><tr><th>field<th>takes<th>default{rows}</table>")
     return "".join([*parts, "</main></html>"])

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 
 from bothways.errors import BothwaysError, first_line, suggest
 
+RECIPE_FORMAT = 1
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -47,7 +48,17 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], hint: str) -> N
             raise BothwaysError(f"Unknown setting {name!r}{suggest(name, known)}; {hint}.")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_recipe_file(path: Path) -> dict[str, Any]:
+    """A recipe of `train` or of `compare`, without its format. One that names none has format 1."""
+    values = underscored(_read_toml(path))
+    if _conformed("format", version := values.pop("format", 1), int) > RECIPE_FORMAT:
+        raise BothwaysError(
+            f"{path} has format {version}, and this bothways reads up to {RECIPE_FORMAT}; upgrade bothways."
+        )
+    return values
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -56,7 +67,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except UnicodeDecodeError:
         raise BothwaysError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise BothwaysError(f"{path} is not valid TOML: {first_line(error)}; mend that line.") from None
 
 
@@ -74,7 +85,7 @@ def assignments(written: Iterable[str]) -> dict[str, Any]:
             raise BothwaysError(f"--set {assignment} has no value; write it as NAME=VALUE.")
         try:
             values[name.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             values[name.strip()] = text
     return underscored(values)
 

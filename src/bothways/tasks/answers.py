@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 
@@ -12,6 +11,7 @@ from bothways.corpus.passage import Tally
 from bothways.corpus.sources import Corpus
 from bothways.errors import BothwaysError
 from bothways.puzzles.problem import Problem
+from bothways.puzzles.stg import DISTRIBUTIONS
 from bothways.settings.training import DataSettings
 
 NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
@@ -24,8 +24,6 @@ ANSWERS = {
 
 def read_problems(task: str, data: str, limit: int | None) -> tuple[dict[str, list[Problem]], list[str]]:
     """The problems of each metric, and what could not be used."""
-    if limit is not None:
-        limits.check_range("limit", limit, 1, limits.EXAMPLES)
     tally = Tally()
     if (name := generated.generator_of(data)) is None:
         sets = {"accuracy": _from_file(task, data, tally)}
@@ -33,8 +31,7 @@ def read_problems(task: str, data: str, limit: int | None) -> tuple[dict[str, li
         raise BothwaysError(f"{task} cannot be measured on {data}; use task:{task}.")
     elif task == "stg":
         own = generated.Generated.read(data)
-        sizes = [word for word in own.options if word not in ("iid", "ood")]
-        sets = {kind: replace(own, options=(*sizes, kind)).problems("test") for kind in ("iid", "ood")}
+        sets = {kind: own.drawn(kind).problems("test") for kind in DISTRIBUTIONS}
     else:
         sets = {"accuracy": generated.Generated.read(data).problems("test")}
     found = {metric: list(islice(problems, limit or limits.EXAMPLES)) for metric, problems in sets.items()}

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from bothways import limits
 from bothways.corpus import generated
-from bothways.data.reading import FORMATS, Source, extension, open_source
+from bothways.data.reading import Source, open_source, tables_in
 from bothways.data.rows import Row
 from bothways.errors import BothwaysError, attempt
 from bothways.puzzles import sudoku
@@ -15,11 +14,7 @@ from bothways.puzzles import sudoku
 
 def read_puzzles(data: str, limit: int | None) -> tuple[list[str], list[str]]:
     """The puzzles, and what is wrong with each row that is not one."""
-    if limit is not None:
-        limits.check_range("limit", limit, 1, limits.EXAMPLES)
-    found = list(islice(_all(data), limit or limits.EXAMPLES + 1))
-    if len(found) > limits.EXAMPLES:
-        raise BothwaysError(f"{data} has over {limits.EXAMPLES:,} puzzles; use --limit.")
+    found = limits.first(_all(data), limit, data, "puzzles")
     skipped = [f"{place}: {puzzle}" for place, puzzle in found if isinstance(puzzle, BothwaysError)]
     if len(skipped) == len(found):
         raise BothwaysError(
@@ -58,9 +53,7 @@ def _all(data: str) -> Iterator[tuple[str, str | BothwaysError]]:
             raise BothwaysError(f"sudoku cannot be measured on {data}; use task:sudoku.")
         yield from ((data, puzzle) for puzzle, _ in sudoku.puzzles(own.split or "test", own.count))
         return
-    path = Path(data).expanduser()
-    tables = [file for file in sorted(path.glob("*")) if FORMATS.get(extension(file.name), "text") != "text"]
-    for file in tables if path.is_dir() else [path]:
+    for file in tables_in(Path(data).expanduser()):
         with open_source(Source(str(file), ("puzzle",))) as source:
             yield from ((f"{file.name} {row.place}", attempt(_puzzle, row)) for row in source.rows)
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from bothways import limits
-from bothways.data.reading import FORMATS, Source, extension, open_source
+from bothways.data.reading import Source, open_source, tables_in
 from bothways.data.rows import Row
 from bothways.decode.markup import Template
 from bothways.errors import BothwaysError, attempt
@@ -31,22 +30,13 @@ class Task:
         """Each row's place in its file, and its example or what is wrong with it."""
         if data is None:
             raise BothwaysError(f"{self.name} needs --data: {self.data_help}.")
-        if limit is not None:
-            limits.check_range("limit", limit, 1, limits.EXAMPLES)
-        examples = list(islice(self._read_all(Path(data).expanduser()), limit or limits.EXAMPLES + 1))
-        if len(examples) > limits.EXAMPLES:
-            raise BothwaysError(f"{data} has over {limits.EXAMPLES:,} examples; use --limit.")
+        examples = limits.first(self._read_all(Path(data).expanduser()), limit, str(data), "examples")
         if not any(isinstance(example, Item) for _, example in examples):
             reason = f"{examples[0][0]}: {examples[0][1]}" if examples else f"Give {self.data_help}."
             raise BothwaysError(f"{data} has no example for {self.name}. {reason}")
         return examples
 
     def _read_all(self, data: Path) -> Iterator[tuple[str, Item | BothwaysError]]:
-        in_folder = [
-            path
-            for path in sorted(data.glob(self.files))
-            if FORMATS.get(extension(path.name), "text") != "text"
-        ]
-        for path in in_folder if data.is_dir() else [data]:
+        for path in tables_in(data, self.files):
             with open_source(Source(str(path), self.columns)) as source:
                 yield from ((f"{path.name} {row.place}", attempt(self.read, row)) for row in source.rows)

@@ -100,9 +100,8 @@ class Cluster:
         """For weights that `spread` did not wrap."""
         if self.size == 1 or not parameters:
             return
-        users = self.total(
-            [parameter.grad is not None for parameter in parameters]
-        )  # an expert may be idle here
+        # An expert may be idle in this process, and busy in another.
+        users = self.total([parameter.grad is not None for parameter in parameters])
         for parameter in (parameter for parameter, count in zip(parameters, users, strict=True) if count):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

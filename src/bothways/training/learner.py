@@ -76,18 +76,15 @@ class Learner:
     def measure(self, rows: Sequence[Row]) -> float:
         """The loss on rows that every process has, with its terms weighted as at the start."""
         passes = math.ceil(len(rows) * self._passes / self.settings.batch_size)
+        own = rows[self.cluster.rank :: self.cluster.size]
         with self.network.inferring():
-            return self._losses(rows[self.cluster.rank :: self.cluster.size], passes, 0.0, learns=False)[
-                "loss"
-            ]
+            return self._losses(own, passes, 0.0, learns=False)["loss"]
 
     def _losses(self, rows: Sequence[Row], passes: int, progress: float, learns: bool) -> dict[str, float]:
         batches, terms = [self._batch(rows[part::passes]) for part in range(passes)], self.objective.terms
         counts = self.cluster.total([sum(term.count(batch) for batch in batches) for term in terms])
-        shares, backward = (
-            torch.zeros(len(terms), device=self.cluster.device),
-            self._backward if learns else None,
-        )
+        shares = torch.zeros(len(terms), device=self.cluster.device)
+        backward = self._backward if learns else None
         while batches:
             with self.cluster.accumulating(self.network.forward, is_last=len(batches) == 1):
                 with self.cluster.accelerator.autocast():  # popped, so that its logits are freed with it

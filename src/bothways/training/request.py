@@ -10,7 +10,7 @@ from bothways.corpus.sources import Corpus
 from bothways.errors import BothwaysError
 from bothways.runs import storage
 from bothways.runs.folder import RunFolder
-from bothways.settings.checked import read_toml, refuse_unknown, underscored
+from bothways.settings.checked import read_recipe_file, refuse_unknown
 from bothways.settings.training import ADJUSTABLE, BUDGETS, FRESH_RATES, PROMPTED_LENGTH, TrainSettings
 from bothways.training.monitor import monitors
 
@@ -33,7 +33,7 @@ def read_request(
     method: "str | Method", out: str | Path, flags: Mapping[str, Any], recipe: str | Path | None, resume: bool
 ) -> Request:
     """Everything that can be refused without a model is refused here, the cheapest checks first."""
-    values = {} if recipe is None else underscored(read_toml(Path(recipe).expanduser()))
+    values = {} if recipe is None else read_recipe_file(Path(recipe).expanduser())
     values = overridden(values, {name: value for name, value in flags.items() if value is not None})
     run = RunFolder(Path(out).expanduser())
     check_folder(run, resume)

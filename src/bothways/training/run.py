@@ -77,8 +77,9 @@ def summary(run: RunFolder, state: State) -> TrainResult:
 
 def _watcher(ready: Ready, learner: Learner, run: RunFolder) -> Callable[[], dict[str, float]]:
     """Measures the model as it is now, on the tasks of --monitor."""
-    evaluations, record = monitors(ready.settings), run.record()
-    decoder = Decoder.of(Network(ready.model), ready.vocabulary, None, record)
+    if not (evaluations := monitors(ready.settings)):
+        return dict
+    decoder = Decoder.of(Network(ready.model), ready.vocabulary, None, run.record())
     decoder.origin, decoder.objective = run.path, learner.objective
 
     def watch() -> dict[str, float]:

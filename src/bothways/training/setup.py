@@ -10,20 +10,19 @@ from typing import Any
 import torch
 
 from bothways import __version__, limits
-from bothways.corpus.generated import generator_of, shifted
+from bothways.corpus.generated import Generated, generator_of
 from bothways.corpus.sources import Corpus
 from bothways.corpus.store import RowStore
 from bothways.decode.decoder import blank_example
 from bothways.errors import BothwaysError
 from bothways.methods import Example, Method, described, restored
+from bothways.methods.adapting import adapt
 from bothways.methods.method import Decoding
-from bothways.methods.objective import Objective
 from bothways.model.check import checked_network
 from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
-from bothways.model.layers import untie_head
 from bothways.model.loading import load_tokenizer, quiet
-from bothways.model.mask import claim_mask_token
 from bothways.model.memory import require_memory
+from bothways.model.network import Network
 from bothways.model.opening import Opened, open_checkpoint, open_model
 from bothways.model.vocabulary import Vocabulary
 from bothways.report.messages import Messages
@@ -58,29 +57,13 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
     torch.manual_seed(settings.seed)
     opened = _starting_point(settings, cluster, messages)
     model, tokenizer = opened.model, opened.tokenizer
-    base = None if opened.record is None else restored(opened.record.method).plain
-    method = request.method.starting_from(not settings.is_fresh, base)
-    mask = claim_mask_token(model, tokenizer) if method.plain.needs_mask else None
-    if method.gradient_cut != "none":
-        untie_head(model)  # or the head's gradient would reach the first layer's input
+    method, mask = adapt(opened, request.method, is_pretrained=not settings.is_fresh)
     network, vocabulary = checked_network(model, tokenizer)
     network.require_layouts()
-    longest = settings.length if network.context is None else network.context - 1 - method.plain.overhang
-    if settings.length > longest:
-        if "length" in request.chosen or longest < limits.SMALLEST_WINDOW:
-            raise BothwaysError(
-                f"The model's context is {network.context:,} tokens; give a --length up to {longest:,}."
-            )
-        settings = replace(settings, length=longest)
-    # A gradient and two moments for each weight that is trained, and about half of what one row may take.
-    trained = (
-        0 if settings.is_adapter else model.num_parameters() // (cluster.size if cluster.is_sharded else 1)
-    )
-    needed = 12 * trained + bytes_a_row(network.config, method, settings) // 2
-    cure = "use a smaller model or --length, LoRA, or --activation-checkpointing"
-    require_memory(needed, cluster.device, "This training", cure)
-
-    Objective(method, network, settings.seed)  # its terms may refuse this model
+    settings = _within_context(request, method, network)
+    _check_memory(settings, method, network, cluster)
+    for term in method.terms():
+        term.check(network)
 
     def write() -> None:
         shutil.rmtree(run.tokens_folder, ignore_errors=True)
@@ -148,7 +131,8 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
     size, is_stg = SIZES[settings.model], all(generator_of(name) == "stg" for name in settings.data)
     whole_words, texts = is_stg if settings.whole_words is None else settings.whole_words, settings
     if whole_words and is_stg:  # a field that only the shifted test has must be one token too
-        texts = replace(settings, data=(*settings.data, *map(shifted, settings.data)))
+        shifted = (Generated.read(name).drawn("ood").named("train") for name in settings.data)
+        texts = replace(settings, data=(*settings.data, *shifted))
     with messages.waiting("learning a tokenizer"):
         tokenizer = cluster.on_first(
             lambda: fresh_tokenizer(
@@ -159,6 +143,28 @@ def _starting_point(settings: TrainSettings, cluster: Cluster, messages: Message
         )
     model = fresh_model(size, tokenizer, settings.length, settings.seed)
     return Opened(model.to(cluster.device), tokenizer, None, settings.model)
+
+
+def _within_context(request: Request, method: Method, network: Network) -> TrainSettings:
+    """A default length gives way to a short context, and a chosen one is refused."""
+    settings = request.settings
+    longest = settings.length if network.context is None else network.context - 1 - method.plain.overhang
+    if settings.length > longest:
+        if "length" in request.chosen or longest < limits.SMALLEST_WINDOW:
+            raise BothwaysError(
+                f"The model's context is {network.context:,} tokens; give a --length up to {longest:,}."
+            )
+        settings = replace(settings, length=longest)
+    return settings
+
+
+def _check_memory(settings: TrainSettings, method: Method, network: Network, cluster: Cluster) -> None:
+    """A gradient and two moments for each weight that is trained, and about half of what one row may take."""
+    shards = cluster.size if cluster.is_sharded else 1
+    trained = 0 if settings.is_adapter else network.model.num_parameters() // shards
+    needed = 12 * trained + bytes_a_row(network.config, method, settings) // 2
+    cure = "use a smaller model or --length, LoRA, or --activation-checkpointing"
+    require_memory(needed, cluster.device, "This training", cure)
 
 
 def _window(method: Method, settings: TrainSettings, base: Record | None) -> int | None:

@@ -1,11 +1,7 @@
-"""The routes that existing clients speak: OpenAI's completions and models, and llama.cpp's infill.
-
-Clients send many fields that mean nothing here, so unknown ones are ignored.
-"""
+"""OpenAI's completions and models. Clients send many fields that mean nothing here, and those are ignored."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Annotated, Any
 from uuid import uuid4
 
@@ -15,6 +11,7 @@ from pydantic import BaseModel, Field
 from bothways import limits
 from bothways.errors import BothwaysError
 from bothways.language_model import LanguageModel
+from bothways.server.choices import Choice, count_tokens, fills_between
 from bothways.server.replies import answer, reply
 from bothways.server.routes import Effort, Seed, Stops, Tokens
 from bothways.server.worker import Send, Worker
@@ -22,11 +19,7 @@ from bothways.settings import DEFAULT_EFFORT
 from bothways.settings.generation import GenerateSettings
 
 OPENAI_TOKENS = 16  # its own default
-# An editor sends whole files, and what lies far from the cursor costs time and changes little.
-PREFIX_CHARACTERS = 2_000
-SUFFIX_CHARACTERS = 300
 SMALLEST_TOP_P = 0.001
-STOP_TYPES = {"end": "eos", "stop": "word", "length": "limit"}
 
 
 class Completion(BaseModel):
@@ -44,28 +37,6 @@ class Completion(BaseModel):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     effort: Effort = DEFAULT_EFFORT
-
-
-class Extra(BaseModel):
-    text: str
-
-
-class Infill(BaseModel):
-    input_prefix: str = ""
-    input_suffix: str = ""
-    prompt: str = Field("", description="The start of the cursor's line, after input_prefix.")
-    input_extra: list[Extra] = []
-    n_predict: int = Field(-1, ge=-1)
-    stop: Stops = []
-    stream: bool = False
-    effort: Effort = DEFAULT_EFFORT
-
-
-@dataclass(frozen=True)
-class Choice:
-    text: str
-    finish: str  # "end", "stop" or "length"
-    tokens: int
 
 
 def routes(worker: Worker) -> APIRouter:
@@ -103,28 +74,6 @@ def routes(worker: Worker) -> APIRouter:
                 send(head | {"choices": [], "usage": usage})
 
         return await answer(request, worker.results(request, work), bool(asked.stream), last="[DONE]")
-
-    @router.post("/infill")
-    async def infill(asked: Infill, request: Request) -> Response:
-        """llama.cpp's infill: the best fill between a prefix and a suffix."""
-        prefix = "".join(f"{extra.text}\n" for extra in asked.input_extra) + asked.input_prefix + asked.prompt
-        stops = GenerateSettings.picked_from({"stop": asked.stop}).stop
-
-        def work(send: Send) -> None:
-            began, choice = time.perf_counter(), Choice("", "length", 0)
-            if asked.n_predict:  # an editor sends 0 to warm a cache
-                most = asked.n_predict if asked.n_predict > 0 else limits.SERVED_GAP_TOKENS
-                [choice] = _fills(model, prefix, asked.input_suffix, 1, asked.effort, most, stops)
-            timings = {"predicted_n": choice.tokens, "predicted_ms": 1000 * (time.perf_counter() - began)}
-            ending = {"stop": True, "stop_type": STOP_TYPES[choice.finish], "tokens_predicted": choice.tokens}
-            if asked.stream:
-                send({"content": choice.text, "stop": False})
-            send(
-                {"content": "" if asked.stream else choice.text, "model": model.name, "timings": timings}
-                | ending
-            )
-
-        return await answer(request, worker.results(request, work), asked.stream)
 
     return router
 
@@ -177,30 +126,12 @@ def _complete(
         echo = prompt * bool(asked.echo)
         limited = options["max_tokens"], options["stop"]
         for choice in (
-            _fills(model, prompt, asked.suffix, asked.n or 1, asked.effort, *limited)
+            fills_between(model, prompt, asked.suffix, asked.n or 1, asked.effort, *limited)
             if asked.suffix
             else continuations(prompt)
         ):
             watch(choice.text, finish=choice.finish)
             choices.append(part(echo + choice.text, choice.finish))
             written += choice.tokens
-    given = sum(_count(model, prompt) + _count(model, asked.suffix or "") for prompt in prompts)
+    given = sum(count_tokens(model, prompt) + count_tokens(model, asked.suffix or "") for prompt in prompts)
     return choices, {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
-
-
-def _fills(
-    model: LanguageModel, prefix: str, suffix: str, n: int, effort: int, most: int, stops: Sequence[str]
-) -> Iterator[Choice]:
-    """At the end of a line, the gap is the rest of that line."""
-    gap = "___{line}" if not suffix or suffix[0] in "\r\n" else "___"
-    prefix, suffix = prefix[-PREFIX_CHARACTERS:], suffix[:SUFFIX_CHARACTERS] or "\n"
-    found = model.fill(
-        gap, n=n, effort=effort, max_tokens=min(most, limits.SERVED_GAP_TOKENS), prefix=prefix, suffix=suffix
-    )
-    for [text] in (fill.gaps for fill in found.fills):
-        cut = min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
-        yield Choice(text[:cut], "end" if cut is None else "stop", _count(model, text[:cut]))
-
-
-def _count(model: LanguageModel, text: str) -> int:
-    return len(model._decoder.vocabulary.encode(limits.checked_text(text)).tokens)

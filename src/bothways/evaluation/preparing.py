@@ -1,0 +1,181 @@
+"""From a task's name to its measurement. A task reads and checks its data before it needs a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bothways import __version__, limits
+from bothways.corpus import generated
+from bothways.corpus.sources import Corpus
+from bothways.errors import BothwaysError, suggest
+from bothways.evaluation.measured import Measured
+from bothways.report.messages import Messages
+from bothways.results import EvalResult
+from bothways.settings import FillSettings
+from bothways.settings.evaluation import TEXT_TASKS, SpectrumSettings, TextTaskSettings
+from bothways.settings.generation import DECODING, GenerateSettings
+from bothways.tasks import TASKS
+from bothways.tasks.answers import read_problems
+from bothways.tasks.sudoku import read_puzzles
+
+if TYPE_CHECKING:
+    from bothways.decode.decoder import Decoder
+    from bothways.language_model import LanguageModel
+
+HARNESS = "harness:"
+Data = str | Path | Sequence[str | Path] | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    task: str
+    measure: Callable[["Decoder", Messages], Measured]
+
+    def of(self, model: "LanguageModel", messages: Messages) -> EvalResult:
+        measured, network = self.measure(model._decoder, messages), model._decoder.network
+        circumstances = {
+            "window": model.window,
+            "method": model.method,
+            "device": str(network.device),
+            "dtype": str(network.model.dtype).removeprefix("torch."),
+            "version": __version__,
+        }
+        labelled: dict[str, Any] = asdict(measured) | {"settings": measured.settings | circumstances}
+        return EvalResult(self.task, model.name, **labelled)
+
+
+def options_of(task: str) -> list[str]:
+    """What a task takes, beside its data and a limit."""
+    if task in TEXT_TASKS:
+        return [*TextTaskSettings.setting_names(), *(DECODING if task == "decoding" else ())]
+    if task == "spectrum":
+        return SpectrumSettings.setting_names()
+    if task in generated.GENERATORS or task.startswith(HARNESS):
+        return list(DECODING)
+    if task not in TASKS:
+        known = [*TASKS, *TEXT_TASKS, "spectrum", *generated.GENERATORS, f"{HARNESS}NAME"]
+        raise BothwaysError(f"Unknown task {task!r}{suggest(task, known)}; use {', '.join(known)}.")
+    return []
+
+
+def require_harness() -> None:
+    if find_spec("lm_eval") is None:
+        raise BothwaysError(
+            "The harness is not installed; run `pip install lm-eval`, which is the extra [harness]."
+        )
+
+
+def prepared(task: str, data: Data, limit: int | None, effort: int, options: dict[str, Any]) -> Evaluation:
+    takes = options_of(task)
+    if others := [name for name in options if name not in takes]:
+        raise BothwaysError(f"{task} takes no {others[0]}{suggest(others[0], takes)}; drop it.")
+    if limit is not None:
+        limits.check_range("limit", limit, 1, limits.EXAMPLES)
+    if task in TEXT_TASKS:
+        return _on_text(task, {"data": data or (), "limit": limit, **options})
+    if task == "spectrum":
+        return _of_gradients(SpectrumSettings(**{"data": data or (), "limit": limit, **options}))
+    if task == "sudoku":
+        return _on_puzzles(_one_source(task, data) or "task:sudoku", limit, options)
+    if task in generated.GENERATORS:
+        return _on_problems(task, _one_source(task, data), limit, GenerateSettings(**options))
+    if task.startswith(HARNESS):
+        return _in_harness(task, _one_source(task, data), limit, options)
+    return _on_gaps(task, _one_source(task, data), limit, effort)
+
+
+def _on_gaps(task: str, source: str | None, limit: int | None, effort: int) -> Evaluation:
+    chosen = TASKS[task]
+    settings = FillSettings(n=max(chosen.metrics.values()), effort=effort)
+    items = chosen.examples(source, limit)
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.gaps import measure_gaps
+
+        return measure_gaps(chosen, decoder, items, settings, {"data": str(source), "limit": limit}, messages)
+
+    return Evaluation(task, measure)
+
+
+def _one_source(task: str, data: Data) -> str | None:
+    sources = [data] if data is None or isinstance(data, str | Path) else list(data)
+    if len(sources) != 1:
+        raise BothwaysError(f"{task} reads one file or folder; give --data once.")
+    return None if sources[0] is None else str(sources[0])
+
+
+def _on_puzzles(source: str, limit: int | None, options: dict[str, Any]) -> Evaluation:
+    settings = GenerateSettings(**options)
+    puzzles, skipped = read_puzzles(source, limit)
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.solving import measure_sudoku
+
+        origin = {"data": source, "limit": limit}
+        return replace(measure_sudoku(decoder, puzzles, settings, origin, messages), skipped=skipped)
+
+    return Evaluation("sudoku", measure)
+
+
+def _on_problems(task: str, source: str | None, limit: int | None, settings: GenerateSettings) -> Evaluation:
+    read = cache(partial(read_problems, task, limit=limit))
+    read(source or f"{generated.PREFIX}{task}")
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.solving import measure_answers
+
+        trained_on = [] if decoder.record is None else decoder.record.settings.get("data", [])
+        own = (
+            generated.held_out(name, "test") for name in trained_on if generated.generator_of(name) == task
+        )
+        data = source or next(own, None) or f"{generated.PREFIX}{task}"  # by default, the run's own variant
+        problems, skipped = read(data)
+        measured = measure_answers(task, decoder, problems, settings, messages)
+        return replace(measured, skipped=skipped, settings={"data": data, "limit": limit} | measured.settings)
+
+    return Evaluation(task, measure)
+
+
+def _of_gradients(settings: SpectrumSettings) -> Evaluation:
+    Corpus(settings).check()
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.analysis.spectrum import spectrum
+
+        found = spectrum(decoder, settings, messages)
+        return Measured(found["metrics"], found["passages"], settings=found["settings"])
+
+    return Evaluation("spectrum", measure)
+
+
+def _in_harness(task: str, folder: str | None, limit: int | None, options: dict[str, Any]) -> Evaluation:
+    require_harness()
+    if folder is not None and not Path(folder).is_dir():
+        raise BothwaysError(f"{folder} is not a folder; for the harness, --data is a folder of task files.")
+    name, settings = task.removeprefix(HARNESS), GenerateSettings(**options)
+    from bothways.evaluation.harness_tasks import find_task, measure_harness
+
+    manager = find_task(name, folder)
+    return Evaluation(
+        task, lambda decoder, messages: measure_harness(name, manager, decoder, limit, settings, messages)
+    )
+
+
+def _on_text(task: str, values: dict[str, Any]) -> Evaluation:
+    settings = TextTaskSettings.picked_from(values)
+    writing = GenerateSettings(**{name: values[name] for name in DECODING if name in values})
+    if task == "mauve" and find_spec("mauve") is None:
+        raise BothwaysError(
+            "MAUVE is not installed; run `pip install mauve-text`, which is the extra [mauve]."
+        )
+    has_prompts = Corpus(settings, "test").check()
+
+    def measure(decoder: "Decoder", messages: Messages) -> Measured:
+        from bothways.evaluation.text import measure_text
+
+        return measure_text(task, decoder, settings, writing, has_prompts, messages)
+
+    return Evaluation(task, measure)

@@ -1,0 +1,76 @@
+"""What a loss is computed from: examples, their layouts, and the forward pass that its terms share."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bothways.graphs.graph import Graph
+from bothways.layout import NO_TARGET, Layout
+from bothways.model.attention import Attending, Plan, Segment
+from bothways.model.layers import Visitor, visiting
+from bothways.model.network import Network
+
+
+@dataclass(frozen=True)
+class Example:
+    """The tokens of one text, and the special tokens that a layout of it may need."""
+
+    tokens: Sequence[int]
+    prompt: int  # this many tokens at the start are always given, and never predicted
+    bos: int
+    mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
+    eos: int = NO_TARGET  # the last token, if the text ends here and is not merely cut
+    graph: Graph | None = None  # over the tokens, for a method that sets `needs_graphs`
+
+
+class Batch:
+    """The examples of one forward pass and their layouts. The pass runs when `logits` is first read."""
+
+    def __init__(self, examples: list[Example], layouts: list[Layout], network: Network) -> None:
+        self.examples, self.layouts, self._network = examples, layouts, network
+        self.attention: list[Attending] = []  # for each layer, if a term sets `reads_attention`
+
+    def run(self, layouts: Sequence[Layout], visit: Visitor | None = None, fused: bool = True) -> Tensor:
+        """Logits for any other layouts, with gradients. Only without `fused` is there a second derivative."""
+        return self._pass(Plan([Segment(built) for built in layouts], fused=fused), visit)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """[predictions, vocabulary], for each layout in turn."""
+        return self.run(self.layouts)
+
+    def run_watched(self, visit: Visitor | None, keeps_attention: bool) -> None:
+        """The pass behind `logits`, for terms that need more of it."""
+        plan = Plan(
+            [Segment(built) for built in self.layouts], self.attention.append if keeps_attention else None
+        )
+        self.logits = self._pass(plan, visit)
+        plan.collector = None  # checkpointed layers run again in the backward pass
+
+    @cached_property
+    def logprobs(self) -> Tensor:
+        return self.logits.to(torch.promote_types(self.logits.dtype, torch.float32)).log_softmax(-1)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return torch.cat([built.targets for built in self.layouts]).to(self._network.device)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return torch.cat([built.weights for built in self.layouts]).to(self._network.device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[predictions]: where each is made, among all the slots of the pass."""
+        lengths = torch.tensor([len(built) for built in self.layouts])
+        starts = (lengths.cumsum(0) - lengths).tolist()
+        own = [built.slots + start for built, start in zip(self.layouts, starts, strict=True)]
+        return torch.cat(own).to(self._network.device)
+
+    def _pass(self, plan: Plan, visit: Visitor | None) -> Tensor:
+        with nullcontext() if visit is None else visiting(self._network, visit):
+            return self._network.run(plan)
