@@ -26,14 +26,18 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 
 # benchmarks/README.md says what DATA must hold.
+ONE_WORD = "$(DATA)/cloze/one_word.jsonl"
+CORPUS = "$(DATA)/wikitext/wiki.train.head.raw"
 benchmarks: .venv/installed-benchmarks
 	@test -d "$(DATA)" || { echo "Name the folder of benchmark data: make benchmarks DATA=..." >&2; exit 2; }
-	$(BIN)/python benchmarks/accuracy.py "$(DATA)/cloze/one_word.jsonl" "$(DATA)/cloze/two_words.jsonl"
-	$(BIN)/python benchmarks/speed.py "$(DATA)/cloze/one_word.jsonl"
-	$(BIN)/python benchmarks/memory.py "$(DATA)/cloze/one_word.jsonl" "$(DATA)/gutenberg/wizard_of_oz.txt"
-	$(BIN)/python benchmarks/training.py "$(DATA)/wikitext/wiki.train.head.raw"
+	$(BIN)/python benchmarks/accuracy.py $(ONE_WORD) "$(DATA)/cloze/two_words.jsonl"
+	$(BIN)/python benchmarks/speed.py $(ONE_WORD)
 	$(BIN)/python benchmarks/decoding.py
-	$(BIN)/python benchmarks/steps.py "$(DATA)/wikitext/wiki.train.head.raw"
+	$(BIN)/python benchmarks/sharing.py
+	$(BIN)/python benchmarks/training.py $(CORPUS)
+	$(BIN)/python benchmarks/steps.py $(CORPUS)
+	$(BIN)/python benchmarks/ceiling.py $(ONE_WORD) $(CORPUS)
+	$(BIN)/python benchmarks/scale.py $(ONE_WORD) "$(DATA)/gutenberg/wizard_of_oz.txt"
 	$(BIN)/python benchmarks/serving.py
 
 $(BIN)/python:

@@ -5,13 +5,13 @@
 ModernBERT gets one mask a word, and commits its surest mask first.
 """
 
-import argparse
 import json
 import re
 import time
 from pathlib import Path
 
 import torch
+from measuring import parser_for
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 import bothways
@@ -45,7 +45,7 @@ def share(hits: list[bool]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--effort", type=int, default=DEFAULT_EFFORT)

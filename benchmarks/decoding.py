@@ -5,22 +5,17 @@ python benchmarks/decoding.py
 The weights are a causal model's, so this measures speed alone. docs/results.md has the quality.
 """
 
-import argparse
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
+from measuring import MASK, parser_for, posing_as, seconds, spread, warmed
 from transformers import AutoModelForCausalLM
 
 import bothways
-from bothways.methods import Block
+from bothways.methods import Block, Causal
 from bothways.settings import DEFAULT_MODEL
 
 PROMPT_TOKENS, NEW_TOKENS, BLOCK, PER_PASS = 64, 128, 8, 4
-MASK = 1
 
 
 @torch.no_grad()
@@ -36,31 +31,26 @@ def uncached(model: Any, prompt: list[int], passes: int) -> None:
         canvas[0, surest] = tokens[surest]
 
 
-def seconds(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--uncached-passes", type=int, default=16, help="all 128 cost the same, so some are timed"
+        "--uncached-passes", type=int, default=4, help="all 128 cost the same, so some are timed"
     )
     parser.add_argument("--static", action="store_true", help="also with the compiled step, warmed up")
     arguments = parser.parse_args()
 
-    causal = bothways.load(arguments.model)
-    decoder = causal._decoder
-    decoder.vocabulary.ends = frozenset()  # every side writes all its tokens
-    in_blocks = replace(bothways.load(arguments.model)._decoder, method=Block(block_size=BLOCK, shift=True))
-    in_blocks.vocabulary.ends = frozenset()
-    in_blocks.example = lambda *given: replace(decoder.example(*given), mask=MASK)
-    block = bothways.LanguageModel(in_blocks, "block")
+    forms = {"": False, ", 32-bit weights": True}
+    models = {
+        form: [
+            posing_as(method, arguments.model, is_wide)
+            for method in (Causal(), Block(block_size=BLOCK, shift=True))
+        ]
+        for form, is_wide in forms.items()
+    }
+    ways = [(form, "exact") for form in forms] + [("", "static")] * arguments.static
+    decoder = models[""][0]._decoder
     peer = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=decoder.network.model.dtype).to(
         decoder.network.device
     )
@@ -88,23 +78,19 @@ def main() -> None:
     for _ in range(arguments.rounds):
         plain = seconds(lambda: theirs(NEW_TOKENS))
         slow = seconds(lambda: uncached(peer, prompt, passes)) * NEW_TOKENS / passes
-        for cache in ["exact", *["static"] * arguments.static]:
+        for form, cache in ways:
+            causal, block = (warmed(lm) if cache == "exact" else lm for lm in models[form])
             single, parallel = ours(causal, cache=cache), ours(block, cache=cache, per_pass=PER_PASS)
-            print(
-                f"generate {plain:.1f} s, uncached {slow:.0f} s; "
-                f"{cache}: causal {single:.1f} s, blocks {parallel:.1f} s"
-            )
             found = {
                 "causal / generate": plain / single,
                 "blocks / generate": plain / parallel,
                 "blocks / uncached": slow / parallel,
             }
             for name, ratio in found.items():
-                ratios.setdefault(f"{cache} {name}", []).append(ratio)
+                ratios.setdefault(f"{name}{form}, {cache} cache", []).append(ratio)
+        print(f"generate {plain:.1f} s, uncached {slow:.0f} s", flush=True)
     for name, values in ratios.items():
-        print(
-            f"{name}: {statistics.median(values):.2f} times as fast ({min(values):.2f} to {max(values):.2f})"
-        )
+        print(f"{name}: {spread(values)} times as fast")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python benchmarks/serving.py -m MODEL
 The server's own cost is the same for any model, and a small one keeps it out of the noise.
 """
 
-import argparse
 import http.client
 import json
 import statistics
@@ -16,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
+from measuring import parser_for, warmed
 
 import bothways
 from bothways.settings import DEFAULT_MODEL
@@ -32,7 +32,7 @@ def asked(number: int) -> tuple[str, dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
     parser.add_argument("--requests", type=int, default=1000)
     arguments = parser.parse_args()
@@ -40,7 +40,9 @@ def main() -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = int(next(line for line in server.stderr if "Serving" in line).split(":")[-1].split("/")[0])
-            measure(bothways.load(arguments.model), port, psutil.Process(server.pid), arguments.requests)
+            measure(
+                warmed(bothways.load(arguments.model)), port, psutil.Process(server.pid), arguments.requests
+            )
         finally:
             server.terminate()
 

@@ -5,17 +5,14 @@
 The two take turns, so that a slow spell of the machine falls on both.
 """
 
-import argparse
-import json
 import random
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from measuring import parser_for, read_items, seconds, spread, warmed
 from minicons.scorer import IncrementalLMScorer
 
 import bothways
@@ -26,17 +23,11 @@ BATCH_SIZES = (4, 8, 16, 32, 64)
 GAP = "___{1}"
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def report(name: str, ours: list[float], theirs: list[float]) -> None:
     ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
     print(
         f"{name}: {statistics.median(ours):.2f} s against {statistics.median(theirs):.2f} s; "
-        f"{statistics.median(ratios):.2f}x (rounds: {min(ratios):.2f} to {max(ratios):.2f})",
+        f"{spread(ratios)} times as fast",
         flush=True,
     )
 
@@ -99,19 +90,19 @@ def time_help() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("cloze", type=Path, help="one-word cloze items")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--gaps", type=int, default=30)
-    parser.add_argument("--sentences", type=int, default=64)
+    parser.add_argument("--gaps", type=int, default=15)
+    parser.add_argument("--sentences", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     time_help()
-    items = [json.loads(line) for line in arguments.cloze.read_text(encoding="utf-8").splitlines()]
+    items = read_items(arguments.cloze)
     random.Random(0).shuffle(items)
     whole = [item["text"].replace(GAP, item["answer"]) for item in items[: arguments.sentences]]
-    lm = bothways.load(arguments.model, device="cpu")
+    lm = warmed(bothways.load(arguments.model, device="cpu"))
     peer = IncrementalLMScorer(arguments.model, "cpu", dtype=torch.float32)
 
     check_agreement(lm, peer, whole[:20])

@@ -3,14 +3,13 @@
 python benchmarks/steps.py corpus.txt
 """
 
-import argparse
-import statistics
 import tempfile
 from collections import Counter
 from random import Random
 from typing import Any
 
 import torch
+from measuring import parser_for, spread
 from transformers import AutoConfig
 
 import bothways
@@ -35,7 +34,7 @@ def step_times(data: str, shared: dict[str, Any], methods: dict[str, dict[str, A
     plain, *others = ratios
     for label in others:
         own = ratios[label]
-        print(f"{data}: {label} / {plain}: {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})")
+        print(f"{data}: {label} / {plain}: {spread(own)}")
 
 
 def activation_megabytes(layers: int, cut: str) -> float:
@@ -69,7 +68,7 @@ def activation_megabytes(layers: int, cut: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("corpus")
     parser.add_argument("-m", "--model", default="small")
     parser.add_argument("--steps", type=int, default=8)

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from memory import peak_of
+from measuring import cost_of, parser_for, spread
 
 from bothways.settings import DEFAULT_MODEL
 from bothways.settings.training import TrainSettings
@@ -82,10 +82,10 @@ def speed(side: str, arguments: argparse.Namespace) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("corpus", type=Path, help="a text of about a megabyte")
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--side", choices=["ours", "theirs"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -99,21 +99,16 @@ def main() -> None:
         print(BATCH * LENGTH / statistics.median(later - earlier for earlier, later in pairwise(ends[1:])))
         return
 
-    for _ in range(arguments.rounds):
-        peer, own = speed("theirs", arguments), speed("ours", arguments)
-        print(
-            f"causal: {own:.0f} tokens a second, Trainer {peer:.0f}: {own / peer:.2f} times as fast",
-            flush=True,
-        )
+    pairs = [(speed("theirs", arguments), speed("ours", arguments)) for _ in range(arguments.rounds)]
+    own = statistics.median(own for _, own in pairs)
+    print(f"causal: {own:.0f} tokens a second, {spread([own / peer for peer, own in pairs])} times Trainer's")
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             corpus = Path(folder, "corpus.txt")
             corpus.write_bytes(arguments.corpus.read_bytes() * scale)
-            flags = ["-m", arguments.model, "--data", str(corpus), "--steps", str(arguments.steps)]
-            peak_of(
-                f"acgpt, {corpus.stat().st_size / 1e6:.0f} MB of text",
-                ["train", "acgpt", *flags, "--out", f"{folder}/run"],
-            )
+            flags = ["-m", arguments.model, "--data", corpus, "--steps", 3, "--out", f"{folder}/run"]
+            peak = cost_of(["train", "acgpt", *flags])[1]
+            print(f"acgpt, {corpus.stat().st_size / 1e6:.0f} MB of text: {peak:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

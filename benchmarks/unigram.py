@@ -3,9 +3,10 @@
 python benchmarks/unigram.py RUN train.txt held-out.txt
 """
 
-import argparse
 import math
 from collections import Counter
+
+from measuring import parser_for
 
 from bothways.corpus.packing import windows
 from bothways.corpus.sources import Corpus
@@ -14,7 +15,7 @@ from bothways.settings.training import DataSettings
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     for name in ("run", "train", "held_out"):
         parser.add_argument(name)
     parser.add_argument("--separator")

@@ -6,10 +6,18 @@ from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+LONGEST_MESSAGE = 900
 
 
 class BothwaysError(ValueError):
     """A request that cannot be met. The message is one line that names the cause and the cure."""
+
+    def __init__(self, message: str) -> None:
+        # It may quote a value of any length. The cause is at its start, and the cure at its end.
+        half = LONGEST_MESSAGE // 2
+        super().__init__(
+            f"{message[: half - 1]}…{message[-half:]}" if len(message) > LONGEST_MESSAGE else message
+        )
 
 
 class RowFailedError(BothwaysError):

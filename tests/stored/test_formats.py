@@ -1,5 +1,6 @@
 """Runs as earlier versions stored them. Add a folder for each new format, and never rewrite one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -27,3 +28,17 @@ def test_a_graph_of_format_1_opens():
     settings = DataSettings(data=(str(Path(__file__).parent / "format-1" / "graphs.jsonl"),))
     [passage] = Corpus(settings, with_graphs=True).passages()
     assert passage.graph == Graph([(8, 14), (16, 22), (27, 28), (42, 43)], [(0, 3), (2, 3)], [1])
+
+
+def test_a_training_recipe_of_format_1_runs(tmp_path):
+    stored = Path(__file__).parent / "format-1"
+    result = bothways.train("acgpt", data=stored / "corpus.txt", out=tmp_path, recipe=stored / "train.toml")
+    assert (result.steps, result.tokens) == (2, 256)
+
+
+def test_a_comparison_of_format_1_opens_and_is_not_run_again(tmp_path):
+    stored = Path(__file__).parent / "format-1"
+    shutil.copy(stored / "results.json", tmp_path)
+    result = bothways.compare(stored / "compare.toml", out=tmp_path)
+    assert result.runs == json.loads((stored / "results.json").read_text())["runs"]
+    assert "A stored recipe" in (tmp_path / "report.html").read_text(encoding="utf-8")

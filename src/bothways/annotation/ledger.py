@@ -27,7 +27,7 @@ class Ledger:
             try:
                 entry = json.loads(line)
                 self.entries[entry["id"]], earlier = entry, entry["labelled_by"]
-            except (ValueError, TypeError, KeyError):
+            except (ValueError, TypeError, KeyError, RecursionError):
                 if not line.strip() or (number == len(lines) and _is_torn(line)):
                     continue
                 raise BothwaysError(

@@ -22,7 +22,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             yield from _numbered(
                 row for batch in file.iter_batches(ROWS_AT_ONCE) for row in batch.to_pylist()
             )
-    except (ArrowException, OSError) as error:
+    except (ArrowException, OSError, ValueError, OverflowError) as error:
         raise BothwaysError(
             f"{path} is not a whole Parquet file ({first_line(error)}); get a whole copy."
         ) from None

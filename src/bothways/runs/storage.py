@@ -35,7 +35,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = record["format"] > newest
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise BothwaysError(f"{path} is damaged ({first_line(error)}); restore it from a copy.") from None
     if is_newer:
         raise NewerFormatError(

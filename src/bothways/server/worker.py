@@ -39,14 +39,13 @@ class Worker:
                 raise AbandonedError
 
         def run() -> None:
-            self.model._decoder.before_pass = check
+            self.model._decoder.before_pass, last = check, end
             try:
                 work(send)
-                send(end)
             except Exception as error:
-                send(error)
-            finally:
-                self.model._decoder.before_pass = None
+                last = error
+            self.model._decoder.before_pass = None
+            send(last)
 
         async def listen() -> None:
             while (await request.receive())["type"] != "http.disconnect":

@@ -1,0 +1,72 @@
+"""What the benchmarks share: clocks, peak memory, and one way to print a ratio."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import bothways
+from bothways.methods import Method
+from bothways.model.arranging import PASSES_WORTH_HALVING
+from bothways.runs.record import Record
+
+MASK = 1
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+
+
+def read_items(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def warmed(lm: bothways.LanguageModel) -> bothways.LanguageModel:
+    """As it is in a process that has done some work, or in the server."""
+    lm._decoder.network.arrange_weights("many", PASSES_WORTH_HALVING)
+    return lm
+
+
+def posing_as(method: Method, model: str, full_width: bool = False) -> bothways.LanguageModel:
+    """A stock model that runs as that method's runs do, and never ends a text.
+
+    With `full_width` its weights need all 32 bits, as they do once an adapter is merged into them.
+    """
+    lm = bothways.load(model)
+    decoder = lm._decoder
+    decoder.method, decoder.vocabulary.ends = method, frozenset()
+    decoder.record = replace(Record.of_untrained(64), mask_token=MASK)
+    for weight in decoder.network.model.parameters() if full_width else ():
+        weight.data *= 1.0001
+    return warmed(lm)
+
+
+def cost_of(arguments: Sequence[object]) -> tuple[float, float]:
+    """Seconds and peak gigabytes of a whole command. Linux and macOS."""
+    command, started = [sys.executable, "-m", "bothways", *map(str, arguments)], time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"This failed: {' '.join(command)}")
+    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -1,0 +1,15 @@
+"""What the processes of test_kills.py are forked from: everything imported, and nothing run."""
+
+from importlib import import_module
+
+from bothways.cli.app import main
+from bothways.training.logbook import Logbook
+
+for name in ("training.run", "comparison.api", "language_model", "annotation.teacher", "report.plots"):
+    import_module(f"bothways.{name}")
+import_module("transformers.models.llama.modeling_llama")
+
+
+def run_command(arguments):
+    Logbook.plot = lambda _: None  # drawing takes longer than these runs
+    raise SystemExit(main(arguments))

@@ -1,0 +1,66 @@
+"""docs/commands.md, from the command line's own definitions. Run this file to rewrite it."""
+
+from pathlib import Path
+
+import typer
+
+from bothways.cli.app import app
+
+PAGE = Path(__file__).parents[1] / "docs/commands.md"
+GUIDES = {
+    "fill": "fill.md",
+    "score": "score.md",
+    "generate": "generate.md",
+    "train": "train.md",
+    "eval": "eval.md",
+    "compare": "compare.md",
+    "annotate": "graphs.md#annotate",
+    "export": "runs.md#export",
+    "serve": "serve.md",
+    "harness": "eval.md#lm-evaluation-harness",
+    "inspect layout": "architecture.md#layouts",
+    "inspect attention": "graphs.md#seeing-the-effect",
+    "inspect spectrum": "inspect.md#inspect-spectrum",
+    "inspect perturbation": "inspect.md#inspect-perturbation",
+}
+ROOT = typer.main.get_command(app)
+
+
+def commands(group=ROOT, prefix=""):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{name} ")
+        else:
+            yield prefix + name, command
+
+
+def spellings(parameter):
+    is_flag = parameter.opts[0].startswith("-")
+    return [*parameter.opts, *parameter.secondary_opts] if is_flag else [parameter.name.upper()]
+
+
+def table(command):
+    yield from ["| | default | |", "|---|---|---|"] * bool(command.params)
+    for parameter in command.params:
+        names = ", ".join(f"`{name}`" for name in spellings(parameter))
+        has_default = parameter.default is not None and parameter.default is not False
+        default = "required" if parameter.required else f"`{parameter.default}`" if has_default else ""
+        words = (parameter.help or "").replace("|", r"\|").replace("<", r"\<").replace("___", "`___`")
+        yield f"| {names} | {default} | {words} |"
+
+
+def page():
+    lines = [
+        "# Commands",
+        "",
+        "These two go before the command. [Files](files.md#when-something-fails) has the exit statuses.",
+        "",
+        *table(ROOT),
+    ]
+    for name, command in commands():
+        lines += ["", f"## `{name}`", "", f"{command.help} [Guide]({GUIDES[name]}).", "", *table(command)]
+    return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
