@@ -210,3 +210,11 @@ def test_other_bad_requests(cli, compare, trained, tmp_path):
     cli("compare", trained("causal"), "--out", tmp_path / "out").assert_refused("--data")
     compare("--data", "missing.txt").assert_refused("missing.txt")
     compare(out=".").assert_refused("other files")
+
+
+@pytest.mark.parametrize("saved", [RECIPE.replace("\n", "\r"), f"```toml\n{RECIPE}```\n", "\ufeff" + RECIPE])
+def test_a_recipe_as_people_save_it(saved, tmp_path):
+    for name, text in (("clean.toml", RECIPE), ("saved.toml", saved)):
+        (tmp_path / name).write_bytes(text.encode())
+    clean, other = (read_recipe(str(path), "full", {"data": ["a"]}) for path in tmp_path.glob("*.toml"))
+    assert clean == other

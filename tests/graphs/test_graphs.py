@@ -170,3 +170,9 @@ def test_training_names_each_faulty_row_and_refuses_data_without_graphs(cli, fol
         "bothways annotate"
     )
     cli("train", "calr", *flags, "--data", data, "--fsdp", "--out", tmp_path / "no").assert_refused("FSDP")
+
+
+@pytest.mark.parametrize("start", [1, 1.0, "1"])
+def test_offsets_that_went_through_a_data_frame(start):
+    fields = {"graph": {"sum": ["a"]}, "concepts": {"sum": {"in": "Response", "start": start, "end": 2}}}
+    assert read_graph(fields, "a", " b").concepts == [(0, 1), (2, 3)]

@@ -33,7 +33,12 @@ def test_a_graph_of_format_1_opens():
 def test_a_training_recipe_of_format_1_runs(tmp_path):
     stored = Path(__file__).parent / "format-1"
     result = bothways.train("acgpt", data=stored / "corpus.txt", out=tmp_path, recipe=stored / "train.toml")
-    assert (result.steps, result.tokens) == (2, 256)
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert (result.steps, record["settings"]["length"], record["method"]["settings"]["layout"]) == (
+        2,
+        16,
+        "paper",
+    )
 
 
 def test_a_comparison_of_format_1_opens_and_is_not_run_again(tmp_path):

@@ -83,9 +83,13 @@ def occurrences(text: str, prompt: str, response: str, loosely: bool = False) ->
 
 def _found(name: str, where: Any, prompt: str, response: str) -> Span:
     if isinstance(where, dict):
-        part, start, end = (where.get(key) for key in ("in", "start", "end"))
+        part, start, end = (
+            str(where.get("in")).strip().lower(),
+            _offset(where.get("start")),
+            _offset(where.get("end")),
+        )
         size = len(prompt) if part == "prompt" else len(response) if part == "response" else -1
-        if not (type(start) is int and type(end) is int and 0 <= start < end <= size):
+        if not 0 <= start < end <= size:
             raise BothwaysError(
                 f'The concept {_short(name)} is not in the text; check its "in", "start" and "end".'
             )
@@ -107,6 +111,12 @@ def _found(name: str, where: Any, prompt: str, response: str) -> Span:
             f"The concept {_short(where)} is in the text {len(found)} times; add #1, #2... to say which."
         )
     return found[0]
+
+
+def _offset(value: Any) -> int:
+    """A data frame may have made 8 into 8.0 or "8". Anything else is -1."""
+    whole = re.fullmatch(r"([0-9]{1,9})(?:\.0)?", str(value))
+    return int(whole[1]) if whole else -1
 
 
 def _names(value: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 from bothways.errors import BothwaysError, first_line, suggest
 
 RECIPE_FORMAT = 1
+CODE_FENCE = re.compile(r"\A\s*```\w*|```\s*\Z")  # as when it is copied from these docs
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -64,9 +66,13 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise BothwaysError(f"Cannot open {path}: {error.strerror}; check the path.") from None
     try:
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise BothwaysError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    if not text.strip():
+        raise BothwaysError(f"{path} is empty; write the recipe's settings in it.")
+    try:
+        return tomllib.loads(CODE_FENCE.sub("", re.sub("\r\n?", "\n", text)))
     except (ValueError, RecursionError) as error:
         raise BothwaysError(f"{path} is not valid TOML: {first_line(error)}; mend that line.") from None
 
