@@ -1,0 +1,71 @@
+"""Draw the plots of docs/results.md from its own tables, so that each figure is written down once.
+
+    python benchmarks/plots.py
+
+A table is drawn if an image in docs/plots follows it. Each column of numbers gets a panel.
+"""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bothways.report.plots import COLOURS
+
+PAGE = Path(__file__).parents[1] / "docs/results.md"
+TABLE_AND_IMAGE = re.compile(r"((?:^\|.*\n)+)\n!\[.*\]\((plots/[\w-]+\.png)\)", re.MULTILINE)
+NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?"
+CELL = re.compile(rf"({NUMBER})%?(?: ± ({NUMBER})| \(({NUMBER})%? to ({NUMBER})%?\))?")
+FROM_ELSEWHERE = re.compile("paper")
+MOST_PANELS = 4
+
+
+@dataclass(frozen=True)
+class Measure:
+    value: float
+    low: float
+    high: float
+
+
+def measure_in(cell: str) -> Measure | None:
+    if (found := CELL.fullmatch(cell)) is None:
+        return None
+    value, error, low, high = (part and float(part.replace(",", "")) for part in found.groups())
+    return Measure(value, low or value - (error or 0), high or value + (error or 0))
+
+
+def draw_panel(axes: Axes, heading: str, labels: list[str], column: list[Measure | None]) -> None:
+    for row, (label, one) in enumerate(zip(labels, column, strict=True)):
+        if one is not None:
+            colour = "#999999" if FROM_ELSEWHERE.search(f"{heading} {label}") else COLOURS[0]
+            errors = [[one.value - one.low], [one.high - one.value]] if one.high > one.low else None
+            axes.barh(row, one.value, 0.6, xerr=errors, color=colour, error_kw={"linewidth": 1})
+    axes.set_title(textwrap.fill(heading, 26), fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8)
+    axes.set_axisbelow(True)
+    axes.grid(axis="x", alpha=0.3)
+
+
+def plot(table: str) -> Figure:
+    lines = table.replace("`", "").splitlines()
+    headings, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    columns = {heading: [measure_in(row[at]) for row in rows] for at, heading in enumerate(headings) if at}
+    panels = [(heading, column) for heading, column in columns.items() if any(column)][:MOST_PANELS]
+    labels = [textwrap.fill(row[0], 40) for row in rows]
+    figure = Figure(figsize=(4 + 1.6 * len(panels), 0.8 + 0.33 * len(rows)), dpi=100, layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (heading, column) in zip(grid, panels, strict=True):
+        draw_panel(axes, heading, labels, column)
+    grid[0].set_yticks(range(len(rows)), labels)
+    grid[0].set_ylim(len(rows) - 0.5, -0.5)
+    return figure
+
+
+if __name__ == "__main__":
+    (PAGE.parent / "plots").mkdir(exist_ok=True)
+    for table, image in TABLE_AND_IMAGE.findall(PAGE.read_text(encoding="utf-8")):
+        plot(table).savefig(PAGE.parent / image, metadata={"Software": None})
