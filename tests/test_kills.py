@@ -81,6 +81,19 @@ def test_training(seed, story, tmp_path):
     assert losses[0] == losses[1]
 
 
+def test_a_folder_is_locked_only_while_its_process_lives(cli, story, tmp_path):
+    command = ["train", "causal", "-m", "tiny", "--data", story, "--length", 16, "--save-every", 1]
+    command += ["--resume", "--out", tmp_path]
+    process = start([*command, "--steps", 10_000])
+    while process.is_alive() and not RunFolder(tmp_path).checkpoints():
+        time.sleep(0.01)
+    second = cli(*command)
+    process.kill()
+    process.join()
+    second.assert_refused("Another process")
+    assert cli(*command, "--steps", 1).status == 0
+
+
 @pytest.mark.parametrize("seed", ROUNDS)
 def test_annotation(seed, tmp_path):
     rows = ({"prompt": f"Add {n} cats to 100 dogs.", "response": f"Sum: {n + 100}"} for n in range(1, 41))

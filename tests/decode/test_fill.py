@@ -167,3 +167,11 @@ def test_a_gap_that_nothing_fits_says_so(cramped):
 def test_bad_settings_are_refused(small, keywords, message):
     with pytest.raises(BothwaysError, match=message):
         small.lm.fill("a ___", **keywords)
+
+
+def test_a_rare_draw_is_not_shown_as_a_likely_one(small):
+    """Each draw's probability is its own over one total, whatever luck kept it among the particles."""
+    draws = small.lm.fill("ab ___{2 chars} ba", sample=True, seed=0, n=16, effort=1).fills
+    totals = [draw.logprob - math.log(draw.probability) for draw in draws]
+    assert len({draw.text for draw in draws}) > 1
+    assert totals == pytest.approx([totals[0]] * len(draws), abs=1e-3)

@@ -111,3 +111,8 @@ def test_a_conversation_gets_the_tokens_of_generates_chat(trained):
     context = model.apply_chat_template([{"role": "user", "content": "Who \ue002 barked?"}])
     [ours] = model.generate_until(requests((context, {"max_gen_toks": 5})))
     assert ours == lm.generate("Who \ue002 barked?", chat=True, max_tokens=5).text
+
+
+def test_the_harnesss_default_device_need_not_exist(folder, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert HarnessModel(str(folder), device="cuda:0").decoder.network.device.type != "cuda"

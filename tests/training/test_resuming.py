@@ -3,9 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
@@ -98,35 +95,6 @@ def test_a_kill_at_every_write_loses_nothing(train, monkeypatch, tmp_path):
         assert_same_weights(tmp_path / f"run{moment}", tmp_path / "unbroken")
         assert [entry["step"] for entry in RunFolder(tmp_path / f"run{moment}").metrics()] == [2, 3]
     assert 20 < moment < 99
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_real_kill(cli, story, tmp_path):
-    flags = [
-        "train",
-        "acgpt",
-        "-m",
-        "tiny",
-        "--data",
-        story,
-        "--steps",
-        12,
-        "--save-every",
-        1,
-        "--length",
-        16,
-    ]
-    command = [sys.executable, "-m", "bothways", *map(str, flags), "--out", tmp_path / "run"]
-    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-        while process.poll() is None and steps_saved(tmp_path / "run")[:1] < [3]:
-            time.sleep(0.01)
-        process.send_signal(signal.SIGSTOP)
-        second = cli(*flags, "--out", tmp_path / "run", "--resume")
-        process.kill()
-    second.assert_refused("Another process")
-    assert cli(*flags, "--out", tmp_path / "run", "--resume").status == 0
-    assert cli(*flags, "--out", tmp_path / "unbroken", "--save-every", 99).status == 0
-    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors", "state.json"])

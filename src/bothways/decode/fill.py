@@ -1,7 +1,6 @@
 """Filling a whole text: search each run of gaps, combine the runs, and score the results exactly."""
 
 import heapq
-import math
 from bisect import bisect_left
 from dataclasses import replace
 
@@ -48,8 +47,7 @@ def fill(decoder: Decoder, template: Template, settings: FillSettings) -> Job[Fi
             distinct.setdefault(text_of[finalist.fills], finalist)
         best = (_complete_lines if open_line else _reranked)([*distinct.values()])
     fills = [
-        Fill(text_of[f.fills], list(f.fills), f.logprob, math.exp(f.log_share), rendered[f.fills][1])
-        for f in best
+        Fill(text_of[f.fills], list(f.fills), f.logprob, f.probability, rendered[f.fills][1]) for f in best
     ]
     return FillResult(template.source, fills, windowed=not exact)
 
@@ -87,7 +85,10 @@ def _combine(earlier: list[Finalist], later: list[Finalist], n: int, chooser: Ch
     else:
         every = ((first, second) for rank, first in enumerate(earlier, 1) for second in later[: n // rank])
         pairs = heapq.nlargest(n, every, key=lambda pair: pair[0].log_share + pair[1].log_share)
-    return [Finalist(a.fills + b.fills, a.logprob + b.logprob, a.log_share + b.log_share) for a, b in pairs]
+    return [
+        Finalist(a.fills + b.fills, a.logprob + b.logprob, a.log_share + b.log_share, a.gain + b.gain)
+        for a, b in pairs
+    ]
 
 
 def _whole_logprobs(decoder: Decoder, tree: TokenTree, texts: list[str]) -> Job[dict[str, float]]:

@@ -20,6 +20,11 @@ class Finalist:
     fills: tuple[str, ...]
     logprob: float  # of the text that the search saw
     log_share: float  # among all the candidates found, the ones that dropped out included
+    gain: float = 0.0  # the part of that which a sampler lent it, to stand for those that dropped out
+
+    @property
+    def probability(self) -> float:
+        return math.exp(self.log_share - self.gain)
 
 
 def search_gaps(
@@ -39,6 +44,6 @@ def search_gaps(
     weights = [search.weight(draft, draft.settled) for draft in drafts]
     total = log_total(weights) - search.log_kept
     return [
-        Finalist(draft.fills, weight - draft.gain, weight - total)
+        Finalist(draft.fills, weight - draft.gain, weight - total, draft.gain)
         for draft, weight in zip(drafts, weights, strict=True)
     ]

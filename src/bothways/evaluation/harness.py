@@ -7,6 +7,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any, TypeVar
 
+import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from torch import Tensor
@@ -33,6 +34,7 @@ T = TypeVar("T")
 # Encloses a conversation as JSON. Rendered to text, its special tokens could not be told from a user's words.
 CONVERSATION = "\ue002"
 DEFAULT_MAX_TOKENS = 256  # the harness's own
+DEFAULT_DEVICE = "cuda:0"  # which it sends whether or not there is one
 
 
 @register_model("bothways")
@@ -52,6 +54,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         refuse_unknown(options, DECODING, f"the model takes pretrained, dtype, window, {', '.join(DECODING)}")
         self.settings, self.messages = GenerateSettings(**options), messages or Messages()
         if not isinstance(pretrained, Decoder):
+            if device == DEFAULT_DEVICE and not torch.cuda.is_available():
+                device = None
             pretrained = load(pretrained, device=device, dtype=dtype, window=window)._decoder
         self.decoder = pretrained
         check_settings(self.decoder, self.settings)
