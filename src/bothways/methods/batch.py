@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bothways.graphs.graph import Graph
 from bothways.layout import NO_TARGET, Layout
+from bothways.methods.cross_entropy import cross_entropy, log_probabilities
 from bothways.model.attention import Attending, Plan, Segment
 from bothways.model.layers import Visitor, visiting
 from bothways.model.network import Network
@@ -53,7 +54,11 @@ class Batch:
 
     @cached_property
     def logprobs(self) -> Tensor:
-        return self.logits.to(torch.promote_types(self.logits.dtype, torch.float32)).log_softmax(-1)
+        """With no gradient."""
+        return log_probabilities(self.logits)
+
+    def cross_entropy(self, smoothing: float = 0.0) -> Tensor:
+        return cross_entropy(self.logits, self.logprobs, self.targets, self.weights, smoothing)
 
     @cached_property
     def targets(self) -> Tensor:

@@ -18,9 +18,10 @@ from torch import Tensor
 from bothways.errors import BothwaysError
 from bothways.layout import Layout, blocks
 from bothways.methods.batch import Batch, Example
+from bothways.methods.cross_entropy import cross_entropy, log_probabilities
 from bothways.methods.field import FieldEnergy, Shelled
 from bothways.methods.method import Cut, Decoding, Method, inherited_shift
-from bothways.methods.terms import CrossEntropy, LayerTerm, Term, cross_entropy
+from bothways.methods.terms import CrossEntropy, LayerTerm, Term
 from bothways.model.layers import head_of
 from bothways.model.network import Network
 from bothways.settings.checked import within
@@ -142,7 +143,7 @@ class Renormalised(Term):
     smoothing: float
 
     def total(self, batch: Batch) -> Tensor:
-        return _smoothed(batch, batch.logprobs, self.smoothing)
+        return batch.cross_entropy(self.smoothing)
 
 
 @dataclass
@@ -159,12 +160,8 @@ class RenormalisedLayers(LayerTerm):
 
     def in_layers(self, batch: Batch, first: int, states: Tensor) -> Tensor:
         logits = self._head(states if self.teaches_layers else states.detach())
-        return sum(
-            (_smoothed(batch, own.float().log_softmax(-1), self.smoothing) for own in logits),
-            states.new_zeros(()),
+        each = (
+            cross_entropy(own, log_probabilities(own), batch.targets, batch.weights, self.smoothing)
+            for own in logits
         )
-
-
-def _smoothed(batch: Batch, logprobs: Tensor, smoothing: float) -> Tensor:
-    against_uniform = -(batch.weights * logprobs.mean(-1)).sum()
-    return (1 - smoothing) * cross_entropy(batch, logprobs) + smoothing * against_uniform
+        return sum(each, states.new_zeros(()))

@@ -68,8 +68,7 @@ class Objective:
         batch.run_watched(visit if layered else None, any(term.reads_attention for term in self.terms))
         if kept:
             add_layers(0, kept, at_once=False)
-        # Terms that are only logged go last, or what they cache without a gradient would reach the others.
-        for at, term in sorted(enumerate(self.terms), key=lambda one: weights[one[0]] == 0):
+        for at, term in enumerate(self.terms):
             if at not in layered:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and weights[at] != 0):
                     parts[at].append(term.total(batch) / (counts[at] or 1))

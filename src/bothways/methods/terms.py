@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from bothways.layout import NO_TARGET
 from bothways.methods.batch import Batch
 from bothways.model.network import Network
 
@@ -53,9 +52,4 @@ class CrossEntropy(Term):
     name = "cross_entropy"
 
     def total(self, batch: Batch) -> Tensor:
-        return cross_entropy(batch, batch.logprobs)
-
-
-def cross_entropy(batch: Batch, logprobs: Tensor) -> Tensor:
-    losses = nn.functional.nll_loss(logprobs, batch.targets, ignore_index=NO_TARGET, reduction="none")
-    return (batch.weights * losses).sum()
+        return batch.cross_entropy()
