@@ -46,7 +46,8 @@ def surface():
                 yield from arguments(f"{owner}.{name}", member)
     for kind in (FillOptions, ScoreOptions, GenerateOptions):
         yield from (f"{kind.__name__}: {name}" for name in kind.__annotations__)
-    for kind in (TrainSettings, AnnotateSettings, *BUILT_IN):
+    yield from (f"AnnotateSettings: {name}" for name in AnnotateSettings.options())
+    for kind in (TrainSettings, *BUILT_IN):
         yield from (f"{getattr(kind, 'name', kind.__name__)}: {name}" for name in kind.setting_names())
 
 

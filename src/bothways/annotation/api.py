@@ -29,7 +29,7 @@ def annotate(
     teacher: instead, the address of an OpenAI-compatible endpoint. Its key comes from OPENAI_API_KEY.
     options: any other flag of `bothways annotate`, such as teacher_model, limit or review.
     """
-    refuse_unknown(options, AnnotateSettings.setting_names(), "`bothways annotate --help` lists them")
+    refuse_unknown(options, AnnotateSettings.options(), "`bothways annotate --help` lists them")
     settings, path = AnnotateSettings(data=(str(data),), **options), Path(output).expanduser()
     messages, sample = Messages(quiet=not progress), settings.review and Path(settings.review).expanduser()
     if sample and (sample.exists() or sample.suffix.lower() != ".csv" or not sample.parent.is_dir()):

@@ -32,7 +32,7 @@ def annotate(
     as_json: options.Json = False,
 ) -> None:
     """Say which parts of each example cause which, for c2dlm and calr."""
-    flags = {name: value for name, value in locals().items() if name in AnnotateSettings.setting_names()}
+    flags = {name: value for name, value in locals().items() if name in AnnotateSettings.options()}
     from bothways.annotation import api
     from bothways.cli.writers import print_result
     from bothways.report.messages import Messages

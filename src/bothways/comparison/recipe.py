@@ -49,7 +49,7 @@ class Recipe(Checked):
                 f"The baseline {self.baseline!r} is not among the recipe's methods; name one that is."
             )
         check_tasks(self.tasks, self.eval)
-        refuse_unknown(self.annotate, AnnotateSettings.setting_names(), "see `bothways annotate --help`")
+        refuse_unknown(self.annotate, AnnotateSettings.options(), "see `bothways annotate --help`")
         for decoding in self.decodings:
             refuse_unknown(_table(decoding, "decoding"), DECODING, f"a decoding sets {', '.join(DECODING)}")
             GenerateSettings(**decoding)

@@ -40,6 +40,13 @@ class AnnotateSettings(DataSettings):
         if self.against is not None and self.teacher is None:
             raise BothwaysError("--against checks a teacher; drop it, or give --teacher.")
 
+    @classmethod
+    def options(cls) -> list[str]:
+        """Without the data itself, and the ways to read running text, which has no graphs."""
+        return [
+            name for name in cls.setting_names() if name not in ("data", "separator", "column", "as_text")
+        ]
+
     def cost(self, input_tokens: int, output_tokens: int) -> float | None:
         if self.input_price is None and self.output_price is None:
             return None
