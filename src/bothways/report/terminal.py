@@ -6,7 +6,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from bothways.report.tables import number, table_of
+from bothways.report.tables import Cell, LongTable, number, table_of
 from bothways.report.text import duration, figure, stretches, visible, without_future
 
 if TYPE_CHECKING:
@@ -36,27 +36,22 @@ def fill_table(result: "FillResult") -> RenderableType:
 
 def score_table(result: "ScoreResult") -> RenderableType:
     two_sided = result.both_kind is not None
-    numbers = ["start", "end", "left", *["both"] * two_sided, "entropy", "rank"]
-    table = table_of(Column("word", overflow="fold"), *map(number, numbers))
 
-    def add(label: Text, scored: Any) -> None:
+    def row(label: Cell, scored: Any) -> list[Cell]:
         bits = [_heat(scored.left), *([_heat(scored.both)] if two_sided else [])]
-        table.add_row(
-            label, str(scored.start), str(scored.end), *bits, f"{scored.entropy:.2f}", str(scored.rank)
-        )
+        place = [(str(scored.start), ""), (str(scored.end), "")]
+        return [label, *place, *bits, (f"{scored.entropy:.2f}", ""), (str(scored.rank), "")]
 
-    for word in result.words:
-        add(Text(visible(word.word)), word)
-    for span in result.spans:
-        add(Text(f"[[{visible(span.text)}]]", "bold cyan"), span)
+    rows = [row((visible(word.word), ""), word) for word in result.words]
+    rows += [row((f"[[{visible(span.text)}]]", "bold cyan"), span) for span in result.spans]
     kind = {
         None: "",
         "estimate": "; both is an estimate",
         "given_length": "; both is given the length",
         "bound": "; both is a bound",
     }
-    table.caption = f"bits{kind[result.both_kind]}; logprob {result.logprob:.2f}"
-    return table
+    headings = ["word", "start", "end", "left", *["both"] * two_sided, "entropy", "rank"]
+    return LongTable(headings, rows, f"bits{kind[result.both_kind]}; logprob {result.logprob:.2f}")
 
 
 def continuation(result: "GenerateResult") -> RenderableType:
@@ -153,5 +148,5 @@ def _caption(table: Table, text: str) -> None:
     table.caption, table.min_width = text, len(text)
 
 
-def _heat(bits: float) -> Text:
-    return Text(f"{bits:.2f}", next((colour for most, colour in HEAT.items() if bits <= most), "red"))
+def _heat(bits: float) -> Cell:
+    return f"{bits:.2f}", next((colour for most, colour in HEAT.items() if bits <= most), "red")
