@@ -67,15 +67,16 @@ class Ceiling:
         print(
             f"{name}: {statistics.median(times):.1f} s for {sum(slots for slots, _ in passes):,} slots in "
             f"{len(passes)} passes; {spread(shares)} of the limit"
-            f" at {rate:.0f} GFLOP/s and {bandwidth:.1f} GB/s\n    {where_time_goes(work)}",
+            f" at {rate:.0f} GFLOP/s and {bandwidth:.1f} GB/s"
+            f"\n    {where_time_goes(work, statistics.median(times))}",
             flush=True,
         )
 
 
-def where_time_goes(work: Callable[[], object]) -> str:
-    """The profiler's own cost falls on the last part."""
+def where_time_goes(work: Callable[[], object], took: float) -> str:
+    """As shares of the time without the profiler, which slows Python and not the kernels."""
     with profile() as profiled:
-        took = seconds(work)
+        work()
     parts: Counter[str] = Counter()
     for event in profiled.key_averages():
         kind = "products" if event.key.endswith(PRODUCTS) else "attention" if "attention" in event.key else ""

@@ -71,8 +71,8 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("corpus")
     parser.add_argument("-m", "--model", default="small")
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     shared = {"model": arguments.model, "steps": arguments.steps, "length": 72, "batch_size": 4}
 

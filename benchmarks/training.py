@@ -4,48 +4,61 @@ python benchmarks/training.py corpus.txt
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from measuring import cost_of, parser_for, spread
 
+import bothways
 from bothways.settings import DEFAULT_MODEL
 from bothways.settings.training import TrainSettings
+from bothways.training.loop import Loop
 
 LENGTH, BATCH, RANK = TrainSettings.length, TrainSettings.batch_size, TrainSettings.rank
+SIDES, TOOK = ("ours", "theirs"), "took"
 
 
-def ours(corpus: Path, model: str, steps: int, out: str) -> list[float]:
-    """The time at the end of each step."""
-    import bothways
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """Wait to be told, take a step, and say how long it took."""
+    input()
+    started = time.perf_counter()
+    yield
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    print(TOOK, time.perf_counter() - started, flush=True)
 
-    options = {"steps": steps, "log_every": 1, "validation_rows": 0, "save_every": steps}
-    bothways.train("causal", model, data=corpus, out=out, progress=False, **options)
-    return [json.loads(line)["seconds"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+def ours(corpus: Path, model: str, steps: int, out: str) -> None:
+    with patch.object(Loop, "_step", in_turn()(Loop._step)):
+        options = {"steps": steps, "validation_rows": 0, "save_every": steps, "progress": False}
+        bothways.train("causal", model, data=corpus, out=out, **options)
 
 
-def theirs(corpus: Path, model: str, steps: int, out: str) -> list[float]:
+def theirs(corpus: Path, model: str, steps: int, out: str) -> None:
     """The same adapters, rows and precision, and otherwise Trainer's defaults."""
-    import torch
     import transformers
     from peft import LoraConfig, get_peft_model
 
     from bothways.model.device import choose_device, choose_dtype
 
-    dtype, ends = choose_dtype(None, choose_device(None)), []
+    dtype, turn = choose_dtype(None, choose_device(None)), ExitStack()
 
     class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *unused: Any, **others: Any) -> None:
+            turn.enter_context(in_turn())
+
         def on_step_end(self, *unused: Any, **others: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.monotonic())
+            turn.close()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokens = tokenizer.encode(corpus.read_text(encoding="utf-8"), verbose=False)
@@ -64,11 +77,10 @@ def theirs(corpus: Path, model: str, steps: int, out: str) -> list[float]:
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
         callbacks=[Clock()],
     ).train()
-    return ends
 
 
-def speed(side: str, arguments: argparse.Namespace) -> float:
-    """Each side gets a process of its own, since ours tunes the allocator."""
+def step_times(arguments: argparse.Namespace) -> list[list[float]]:
+    """Ours and theirs, step by step in turn. Each is a process, since ours tunes the allocator."""
     command = [
         sys.executable,
         __file__,
@@ -77,31 +89,41 @@ def speed(side: str, arguments: argparse.Namespace) -> float:
         arguments.model,
         f"--steps={arguments.steps}",
     ]
-    printed = subprocess.run([*command, f"--side={side}"], capture_output=True, text=True, check=True).stdout
-    return float(printed.split()[-1])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+
+    def step(side: subprocess.Popen[str]) -> float:
+        print(file=side.stdin, flush=True)
+        return float(next(line for line in side.stdout if line.startswith(TOOK)).split()[1])
+
+    with ExitStack() as stack:
+        sides = [
+            stack.enter_context(subprocess.Popen([*command, f"--side={side}"], **pipes)) for side in SIDES
+        ]
+        times = [[*map(step, sides)] for _ in range(arguments.steps)]
+        for side in sides:
+            side.communicate()
+    return times[2:-1]  # once both have their optimizer's state, and before either is saving
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("corpus", type=Path, help="a text of about a megabyte")
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--side", choices=["ours", "theirs"], help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
     if arguments.side:
         with tempfile.TemporaryDirectory() as out:
-            ends = (ours if arguments.side == "ours" else theirs)(
+            (ours if arguments.side == "ours" else theirs)(
                 arguments.corpus, arguments.model, arguments.steps, out
             )
-        # Timing starts at the end of the second step, once both have their optimizer's state.
-        print(BATCH * LENGTH / statistics.median(later - earlier for earlier, later in pairwise(ends[1:])))
         return
 
-    pairs = [(speed("theirs", arguments), speed("ours", arguments)) for _ in range(arguments.rounds)]
-    own = statistics.median(own for _, own in pairs)
-    print(f"causal: {own:.0f} tokens a second, {spread([own / peer for peer, own in pairs])} times Trainer's")
+    times = step_times(arguments)
+    speed = BATCH * LENGTH / statistics.median(own for own, _ in times)
+    ratios = spread([peer / own for own, peer in times])
+    print(f"causal: {speed:.0f} tokens a second, {ratios} times Trainer's", flush=True)
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             corpus = Path(folder, "corpus.txt")
