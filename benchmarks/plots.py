@@ -19,8 +19,8 @@ PAGE = Path(__file__).parents[1] / "docs/results.md"
 TABLE_AND_IMAGE = re.compile(r"((?:^\|.*\n)+)\n!\[.*\]\((plots/[\w-]+\.png)\)", re.MULTILINE)
 NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?"
 CELL = re.compile(rf"({NUMBER})%?(?: ± ({NUMBER})| \(({NUMBER})%? to ({NUMBER})%?\))?")
-FROM_ELSEWHERE = re.compile("paper")
-MOST_PANELS = 4
+NOT_RESULTS = ("items",)
+ALIKE = 4  # panels whose longest bars are within this factor share an axis, so that lengths compare
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,11 @@ def measure_in(cell: str) -> Measure | None:
     return Measure(value, low or value - (error or 0), high or value + (error or 0))
 
 
-def draw_panel(axes: Axes, heading: str, labels: list[str], column: list[Measure | None]) -> None:
-    for row, (label, one) in enumerate(zip(labels, column, strict=True)):
+def draw_panel(axes: Axes, heading: str, column: list[Measure | None]) -> None:
+    for row, one in enumerate(column):
         if one is not None:
-            colour = "#999999" if FROM_ELSEWHERE.search(f"{heading} {label}") else COLOURS[0]
             errors = [[one.value - one.low], [one.high - one.value]] if one.high > one.low else None
-            axes.barh(row, one.value, 0.6, xerr=errors, color=colour, error_kw={"linewidth": 1})
+            axes.barh(row, one.value, 0.6, xerr=errors, color=COLOURS[0], error_kw={"linewidth": 1})
     axes.set_title(textwrap.fill(heading, 26), fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=8)
@@ -54,12 +53,17 @@ def plot(table: str) -> Figure:
     lines = table.replace("`", "").splitlines()
     headings, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     columns = {heading: [measure_in(row[at]) for row in rows] for at, heading in enumerate(headings) if at}
-    panels = [(heading, column) for heading, column in columns.items() if any(column)][:MOST_PANELS]
+    panels = [
+        (heading, column) for heading, column in columns.items() if any(column) and heading not in NOT_RESULTS
+    ]
+    longest = [max(one.value for one in column if one) for _, column in panels]
     labels = [textwrap.fill(row[0], 40) for row in rows]
     figure = Figure(figsize=(4 + 1.6 * len(panels), 0.8 + 0.33 * len(rows)), dpi=100, layout="constrained")
-    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    grid = figure.subplots(
+        1, len(panels), sharex=max(longest) < ALIKE * min(longest), sharey=True, squeeze=False
+    )[0]
     for axes, (heading, column) in zip(grid, panels, strict=True):
-        draw_panel(axes, heading, labels, column)
+        draw_panel(axes, heading, column)
     grid[0].set_yticks(range(len(rows)), labels)
     grid[0].set_ylim(len(rows) - 0.5, -0.5)
     return figure
