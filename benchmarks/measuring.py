@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -63,10 +62,10 @@ def posing_as(method: Method, model: str, full_width: bool = False) -> bothways.
 
 
 def cost_of(arguments: Sequence[object]) -> tuple[float, float]:
-    """Seconds and peak gigabytes of a whole command. Linux and macOS."""
-    command, started = [sys.executable, "-m", "bothways", *map(str, arguments)], time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"This failed: {' '.join(command)}")
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    """Seconds after its imports, and peak gigabytes, of a whole command. Linux and macOS."""
+    command = [sys.executable, str(Path(__file__).with_name("timed_command.py")), *map(str, arguments)]
+    ended = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=False)
+    if ended.returncode:
+        raise SystemExit(f"This failed: {' '.join(command)}\n{ended.stderr}")
+    took, peak = map(float, ended.stderr.split()[-2:])
+    return took, peak

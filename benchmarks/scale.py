@@ -7,6 +7,7 @@ Times are without starting up, which is measured first. A tiny model shows the c
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from itertools import count, cycle, islice
@@ -17,8 +18,14 @@ from measuring import cost_of, parser_for, read_items, seconds
 
 from bothways.decode.markup import parse_spans, parse_template
 
+ROUNDS = 2  # of which the quickest counts, since noise only ever adds
 Case = tuple[str, str, list[object]]  # its name, what it starts up as, and its command
 THE = re.compile(r"(?<= the )[a-z]+(?= )")
+
+
+def sums(size: int) -> str:
+    rows = ({"prompt": f"Add {n} to 7.", "response": f"It is <<{n}+7={n + 7}>>{n + 7}."} for n in range(size))
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def cases(scale: int, items: list[dict[str, Any]], novel: str, folder: Path) -> Iterator[Case]:
@@ -44,20 +51,29 @@ def cases(scale: int, items: list[dict[str, Any]], novel: str, folder: Path) -> 
     yield "generate, 100 tokens", "default", ["generate", endless, "--max-tokens", 100 * scale]
     yield "score --left-only, 2,000 rows, tiny", "tiny", [*left, saved(rows(2_000 * scale), "jsonl"), *tiny]
     corpus = saved(novel * (5_000_000 * scale // len(novel)))
-    training = ["train", "causal", *tiny, "--steps", 1, "--data", corpus, "--out", folder / f"run-{scale}"]
+    training = ["train", "causal", *tiny, "--steps", 1, "--data", corpus, "--out", folder / "output"]
     yield "train, reading 5 MB, tiny", "train", training
-    sums = (
-        {"prompt": f"Add {n} to 7.", "response": f"It is <<{n}+7={n + 7}>>{n + 7}."}
-        for n in range(9_000 * scale)
+    problems = saved(sums(9_000 * scale), "jsonl")
+    yield (
+        "annotate, 9,000 rows",
+        "annotate",
+        ["annotate", problems, "--rules", "gsm8k", "-o", folder / "output/a.jsonl"],
     )
-    problems = saved("".join(json.dumps(row) + "\n" for row in sums), "jsonl")
-    yield "annotate, 9,000 rows", "help", ["annotate", problems, "--rules", "gsm8k", "-o", saved("", "jsonl")]
 
 
 def time_markup(size: int) -> float:
     """Texts that are nothing but escapes, or one long option."""
     templates = ["\\___ " * (size // 5) + "___", "___{a|" + "b" * size + "}", "\\" * size + "___"]
     return seconds(lambda: [*map(parse_template, templates), parse_spans("[[a]] " * (size // 6))])
+
+
+def least_cost(command: list[object], folder: Path) -> tuple[float, float]:
+    costs = []
+    for _ in range(ROUNDS):
+        (folder / "output").mkdir()
+        costs.append(cost_of(command))
+        shutil.rmtree(folder / "output")
+    return min(costs)
 
 
 def main() -> None:
@@ -74,19 +90,28 @@ def main() -> None:
         folder = Path(name)
         train = ["train", "causal", "--steps", 1, "--data", arguments.novel, "-m"]
         cost_of([*train, "tiny", "--out", folder / "tiny"])
-        starts = {
-            "default": cost_of(["score", "a", "--left-only"])[0],
-            "tiny": cost_of(["score", "a", "--left-only", "-m", folder / "tiny"])[0],
-            "train": cost_of([*train, folder / "tiny", "--out", folder / "start"])[0],
-            "help": cost_of(["--help"])[0],
+        idle: dict[str, list[object]] = {
+            "default": ["score", "a", "--left-only"],
+            "tiny": ["score", "a", "--left-only", "-m", folder / "tiny"],
+            "train": [*train, folder / "tiny", "--out", folder / "output"],
+            "annotate": [
+                "annotate",
+                folder / "one.jsonl",
+                "--rules",
+                "gsm8k",
+                "-o",
+                folder / "output/a.jsonl",
+            ],
         }
+        (folder / "one.jsonl").write_text(sums(1), encoding="utf-8")
+        starts = {kind: least_cost(command, folder)[0] for kind, command in idle.items()}
         print(
             f"starting up: {', '.join(f'{kind} {time:.1f} s' for kind, time in starts.items())}", flush=True
         )
         for pair in zip(*(cases(scale, items, novel, folder) for scale in (1, 10)), strict=True):
             if arguments.only in (case := pair[0][0]):
-                costs = [cost_of(command) for _, _, command in pair]
-                figures = (f"{time - starts[pair[0][1]]:.0f} s, {memory:.2f} GB" for time, memory in costs)
+                costs = [least_cost(command, folder) for _, _, command in pair]
+                figures = (f"{time - starts[pair[0][1]]:.1f} s, {memory:.2f} GB" for time, memory in costs)
                 print(f"{case}: {', then '.join(figures)}", flush=True)
 
 
