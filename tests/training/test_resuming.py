@@ -186,3 +186,17 @@ def test_a_newer_format_is_refused_and_left_alone(train, tmp_path, name):
     with pytest.raises(bothways.BothwaysError, match="upgrade bothways"):
         bothways.load(tmp_path / "run")
     assert steps_saved(tmp_path / "run") == [6, 4]
+
+
+@pytest.mark.parametrize("gone", [0, -1])
+def test_a_stop_while_the_tokens_are_being_deleted(gone, train, tmp_path, monkeypatch):
+    def delete_one_and_stop(path, **_):
+        if path.name.startswith("tokens") and (files := sorted(path.glob("*"))):
+            files[gone].unlink()
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.shutil, "rmtree", delete_one_and_stop)
+        assert train("--steps", 2).status == 130
+    assert train("--steps", 4, "--resume").status == 0
+    assert not list((tmp_path / "run").glob("tokens*"))

@@ -74,7 +74,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 def discard(folder: Path) -> None:
     """Renamed first, so that a crash cannot leave half of it under its own name."""
-    shutil.rmtree(folder.rename(folder.with_name(folder.name + UNFINISHED)))
+    aside = folder.with_name(f"{folder.name}.old{UNFINISHED}")
+    shutil.rmtree(aside, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(aside))
 
 
 def contents(folder: Path) -> list[str]:

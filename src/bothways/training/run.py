@@ -1,6 +1,5 @@
 """Carrying out a request to train."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -53,7 +52,7 @@ def carry_out(request: Request, progress: bool) -> TrainResult:
         with keeping_free_memory():
             rows, watch = Rows(run.tokens_folder, ready.settings), _watcher(ready, learner, run)
             Loop(learner, rows, run, state, messages, watch).train()
-        cluster.on_first(lambda: shutil.rmtree(run.tokens_folder))
+        cluster.on_first(lambda: storage.discard(run.tokens_folder))
     return summary(run, state)
 
 

@@ -1,7 +1,6 @@
 """Getting a run ready for its loop: a new one, or one that goes on from a checkpoint."""
 
 import os
-import shutil
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -66,7 +65,7 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
         term.check(network)
 
     def write() -> None:
-        shutil.rmtree(run.tokens_folder, ignore_errors=True)
+        storage.discard(run.tokens_folder)
         with storage.whole_folder(run.tokens_folder) as tokens:
             corpus = tokenise(tokens, settings, vocabulary, messages, method.needs_graphs)
             is_folder = not settings.is_fresh and Path(opened.source).is_dir()
@@ -82,11 +81,11 @@ def begin(request: Request, cluster: Cluster, messages: Messages) -> Ready:
                 corpus=corpus,
                 versions={"bothways": __version__} | {name: version(name) for name in LIBRARIES},
             ).write(run.record_file)
-        shutil.rmtree(run.tokenizer_folder, ignore_errors=True)
+        storage.discard(run.tokenizer_folder)
         with storage.whole_folder(run.tokenizer_folder) as folder, quiet():
             tokenizer.save_pretrained(folder)
             model.config.save_pretrained(folder)
-        shutil.rmtree(run.path / OWN_BASE, ignore_errors=True)
+        storage.discard(run.path / OWN_BASE)
         if settings.is_adapter and RunFolder.holding(Path(opened.source)) is not None:
             run.adopt_base(Checkpoint(Path(opened.source)))
 
@@ -115,7 +114,7 @@ def go_on(request: Request, checkpoint: Checkpoint, cluster: Cluster, messages: 
                         f"{run.path} was trained on other text than {Corpus(settings).name} holds now; "
                         f"give the same data, or start a new run from it with -m {run.path}."
                     )
-                shutil.rmtree(run.tokens_folder, ignore_errors=True)
+                storage.discard(run.tokens_folder)
         replace(record, settings=asdict(settings)).write(run.record_file)
 
     cluster.on_first(write)
