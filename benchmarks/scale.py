@@ -23,9 +23,12 @@ Case = tuple[str, str, list[object]]  # its name, what it starts up as, and its 
 THE = re.compile(r"(?<= the )[a-z]+(?= )")
 
 
-def sums(size: int) -> str:
+def annotating(size: int, folder: Path) -> list[object]:
+    """Writes that many sums, and gives the command that annotates them."""
     rows = ({"prompt": f"Add {n} to 7.", "response": f"It is <<{n}+7={n + 7}>>{n + 7}."} for n in range(size))
-    return "".join(json.dumps(row) + "\n" for row in rows)
+    problems = folder / f"sums-{size}.jsonl"
+    problems.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return ["annotate", problems, "--rules", "gsm8k", "-o", folder / "output/a.jsonl"]
 
 
 def cases(scale: int, items: list[dict[str, Any]], novel: str, folder: Path) -> Iterator[Case]:
@@ -53,12 +56,7 @@ def cases(scale: int, items: list[dict[str, Any]], novel: str, folder: Path) -> 
     corpus = saved(novel * (5_000_000 * scale // len(novel)))
     training = ["train", "causal", *tiny, "--steps", 1, "--data", corpus, "--out", folder / "output"]
     yield "train, reading 5 MB, tiny", "train", training
-    problems = saved(sums(9_000 * scale), "jsonl")
-    yield (
-        "annotate, 9,000 rows",
-        "annotate",
-        ["annotate", problems, "--rules", "gsm8k", "-o", folder / "output/a.jsonl"],
-    )
+    yield "annotate, 9,000 rows", "annotate", annotating(9_000 * scale, folder)
 
 
 def time_markup(size: int) -> float:
@@ -94,16 +92,8 @@ def main() -> None:
             "default": ["score", "a", "--left-only"],
             "tiny": ["score", "a", "--left-only", "-m", folder / "tiny"],
             "train": [*train, folder / "tiny", "--out", folder / "output"],
-            "annotate": [
-                "annotate",
-                folder / "one.jsonl",
-                "--rules",
-                "gsm8k",
-                "-o",
-                folder / "output/a.jsonl",
-            ],
+            "annotate": annotating(1, folder),
         }
-        (folder / "one.jsonl").write_text(sums(1), encoding="utf-8")
         starts = {kind: least_cost(command, folder)[0] for kind, command in idle.items()}
         print(
             f"starting up: {', '.join(f'{kind} {time:.1f} s' for kind, time in starts.items())}", flush=True
