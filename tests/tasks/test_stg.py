@@ -44,9 +44,16 @@ def test_stg_h_follows_its_rule():
 
 
 @pytest.mark.parametrize(
-    ("target", "effect"), [(8, "Answer: 8"), ("Answer: 8", "Answer: 8"), ("High Risk", "High Risk")]
+    ("target", "effect", "tested"),
+    [
+        (8, "Answer: 8", 8),
+        ("Answer: 8", "Answer: 8", "Answer: 8"),
+        ("Answer: 8", "Answer: 8", 8),
+        ("High Risk", "High Risk", "High Risk"),
+        ("Answer: High", "Answer: High", "High"),
+    ],
 )
-def test_the_authors_files_train_and_evaluate(cli, tmp_path, target, effect):
+def test_the_authors_files_train_and_evaluate(cli, tmp_path, target, effect, tested):
     rows = [
         {
             "input": f"Age: 43.1, Room: {n + 10}, Sleep: 20.8",
@@ -64,6 +71,6 @@ def test_the_authors_files_train_and_evaluate(cli, tmp_path, target, effect):
     }
     flags = ["-m", "tiny", "--data", path, "--out", tmp_path / "run", "--steps", 30, "--length", 32]
     assert cli("train", "c2dlm", "--layout", "causal", *flags).status == 0
-    write_jsonl(tmp_path / "test.jsonl", [{"input": row["input"], "target": target} for row in rows])
+    write_jsonl(tmp_path / "test.jsonl", [{"input": row["input"], "target": tested} for row in rows])
     [result] = cli("eval", "stg", "-m", tmp_path / "run", "--data", tmp_path / "test.jsonl", "--json").records
     assert (result["examples"], result["metrics"]["accuracy"]) == (12, 1)

@@ -87,7 +87,10 @@ def _as_trained(
 def _problems_in_file(task: Task, data: str, skip_log: SkipLog) -> Iterator[Problem]:
     for passage in Corpus(DataSettings(data=(data,)), "test", skip_log=skip_log).passages():
         if isinstance(passage.prompt, str) and (answer := task.answer_in(passage.text)) is not None:
-            yield Problem(passage.prompt, passage.text, answer)
+            # The response sets how many tokens the model gets, so it must have room for the label.
+            is_bare = task.label.strip() not in passage.text
+            response = f" {task.label}{passage.text.lstrip()}" if is_bare else passage.text
+            yield Problem(passage.prompt, response, answer)
         else:
             skip_log.add(
                 "Rows skipped", f"{passage.place} has no prompt, or no answer in {task.name}'s form."

@@ -27,6 +27,7 @@ class Task:
     distributions: tuple[str, ...] = ()  # options that each get a metric of their own
     max_tokens: int | None = None  # to generate; by default as many as the longest true response has
     whole_words: bool = False  # whether a fresh tokenizer should give each field one token
+    label: str = ""  # what a model may write before an answer that a file gives bare
 
     def answer_in(self, response: str) -> str | None:
         found = re.search(self.answer_pattern, response)

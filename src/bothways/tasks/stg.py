@@ -91,5 +91,11 @@ def _hard(rng: Random, is_shifted: bool) -> tuple[Fields, Fields, Fields, str]:
 
 
 STG = Task(
-    "stg", problems, OPTIONS, r"^\s*(?:Answer:\s*)?(High|Low|\d+(?:\.\d+)?)", DISTRIBUTIONS, whole_words=True
+    "stg",
+    problems,
+    OPTIONS,
+    r"^\s*(?:Answer:\s*)?(High|Low|\d+(?:\.\d+)?)",
+    DISTRIBUTIONS,
+    whole_words=True,
+    label="Answer: ",
 )
