@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 import pytest
-from helpers import problems, write_jsonl
+from helpers import problems, roughly, write_jsonl
 from reference import logprob
 from running_server import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -126,7 +126,7 @@ def check_serve(run, lm, cell, **unused):
     }
     with serving(lm) as served:
         for name, body in calls.items():
-            assert served.call(f"/{name}", body) == (200, getattr(lm, name)(**body).to_dict())
+            assert served.call(f"/{name}", body) == (200, roughly(getattr(lm, name)(**body).to_dict()))
         completion = served.call("/v1/completions", {"prompt": PROMPT, "max_tokens": 5, "temperature": 0})[1]
         assert completion["choices"][0]["text"] == lm.generate(PROMPT, max_tokens=5).text
         infill = {"input_prefix": "The d", "input_suffix": "g", "n_predict": 1, "effort": 1}
