@@ -1,4 +1,4 @@
-"""What bfloat16 gains in speed and costs in accuracy, beside float32 on the same device.
+"""What bfloat16 gains in speed and costs in accuracy, and what widening 16-bit weights does, beside float32.
 
     python benchmarks/precision.py one_word.jsonl
 
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from measuring import cold_seconds, parser_for, read_items, warmed
 from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bothways
 from bothways.config import DEFAULT_MODEL
@@ -38,8 +39,8 @@ class EmulatedMatmuls(TorchFunctionMode):
 def sizes(differences: list[float]) -> str:
     ordered = sorted(map(abs, differences))
     return (
-        f"median {statistics.median(ordered):.3f}, 99th percentile {ordered[len(ordered) * 99 // 100]:.3f}, "
-        f"largest {ordered[-1]:.3f}, mean with sign {statistics.fmean(differences):+.4f}"
+        f"median {statistics.median(ordered):.4f}, 99th percentile {ordered[len(ordered) * 99 // 100]:.4f}, "
+        f"largest {ordered[-1]:.4f}, mean with sign {statistics.fmean(differences):+.4f}"
     )
 
 
@@ -62,11 +63,21 @@ def compare(arguments: Any, is_timed: bool) -> None:
     whole = [item["text"].replace(GAP, item["answer"]) for item in items[: arguments.sentences]]
     gapped = [item["text"] for item in items[: arguments.gaps]]
     models = [warmed(bothways.load(arguments.model, dtype=dtype)) for dtype in ("float32", "bfloat16")]
+    narrow = AutoModelForCausalLM.from_pretrained(arguments.model, dtype="auto").to(
+        models[0]._engine.runner.device
+    )
+    widened = warmed(bothways.load(narrow, AutoTokenizer.from_pretrained(arguments.model)))
 
+    for name, other in {"bfloat16": models[1], f"{narrow.dtype} weights, widened": widened}.items():
+        print(name)
+        compare_with(models[0], other, whole, gapped, is_timed)
+
+
+def compare_with(exact: Any, other: Any, whole: list[str], gapped: list[str], is_timed: bool) -> None:
     def both(name: str, work: Callable[[bothways.LanguageModel], Any]) -> list[tuple[Any, Any]]:
         results: list[Any] = []
-        full, half = (cold_seconds(lm, lambda lm=lm: results.append([*work(lm)])) for lm in models)
-        print(f"{name}: bfloat16 is {full / half:.2f} times as fast" if is_timed else name, flush=True)
+        full, half = (cold_seconds(lm, lambda lm=lm: results.append([*work(lm)])) for lm in (exact, other))
+        print(f" {name}: {full / half:.2f} times as fast" if is_timed else name, flush=True)
         return [*zip(*results, strict=True)]
 
     scores = both("score --left-only", lambda lm: lm.score_many(whole, left_only=True))

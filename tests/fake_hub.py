@@ -33,6 +33,11 @@ class Hub(BaseHTTPRequestHandler):
         return self.send(200, {})
 
     def do_GET(self):
+        if (name := self.path.removeprefix("/api/models/")) in self.server.created:
+            asked = self.server.created[name]
+            return self.send(
+                200, {"id": name, "private": asked.get("private") or asked.get("visibility") == "private"}
+            )
         if not (found := re.match("/(.+)/resolve/([^/]+)/([^?]+)", self.path)):
             return self.send(404, {}, [("X-Error-Code", "EntryNotFound")])
         if not (commits := self.server.models.get(found[1])):

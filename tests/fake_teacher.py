@@ -20,7 +20,7 @@ class Fake(BaseHTTPRequestHandler):
         number = int(json.loads(body["messages"][-1]["content"])["problem"].split()[1])
         with server.lock:
             server.asked.append((number, time.monotonic(), body, self.headers["Authorization"]))
-            server.open += 1
+            server.open, server.headers = server.open + 1, self.headers
             server.busiest = max(server.busiest, server.open)
         reply = server.script(number, body) or links(**{str(number + 100): [f"{number} cats", "dogs"]})
         with server.lock:

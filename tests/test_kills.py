@@ -157,7 +157,7 @@ def test_batch_filling(seed, folder, tmp_path):
 
 def test_each_filled_row_is_on_the_disk_before_the_next(cli, tmp_path, monkeypatch):
     """So a kill can cost only rows that were still being worked on."""
-    from bothways.cli.output import JsonWriter
+    from bothways.tables.write import JsonWriter
 
     (data := tmp_path / "in.txt").write_text("a ___{b|c}\n" * 5)
     output, write, stored = tmp_path / "out.jsonl", JsonWriter.write, []

@@ -117,3 +117,21 @@ def test_a_sampler_that_commits_nothing_is_refused_and_does_not_hang(trained, mo
     monkeypatch.setattr(bothways.CanvasSampler, "select", lambda *_: [])
     with pytest.raises(bothways.BothwaysError, match="CanvasSampler selected no token"):
         bothways.load(trained("diffusion")).generate("The")
+
+
+def test_a_setting_that_a_run_lacks_takes_its_default_and_never_silently_another_than_it_had(story, tmp_path):
+    @dataclass(frozen=True)
+    class First(bothways.Causal):
+        name = "growing"
+
+    bothways.train(First(), "tiny", data=story, out=tmp_path, steps=1, length=16)
+
+    @dataclass(frozen=True)
+    class Second(First):
+        name = "growing"
+        share: float = 0.5
+
+    assert bothways.load(tmp_path)._engine.method == Second(0.5)
+    Second.former_defaults = {"share": 0.0}
+    with pytest.raises(bothways.BothwaysError, match=r"make 0\.0 the default of share"):
+        bothways.load(tmp_path)

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -12,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 from bothways.config import (
     DEFAULT_EFFORT,
     DEFAULT_MODEL,
+    FASTEST,
     NOT_FOR_GRAPHS,
     AnnotateSettings,
     AttentionSettings,
     CompareSettings,
+    DataName,
     DryRunSettings,
     ExportSettings,
     FillColumns,
@@ -29,11 +30,10 @@ from bothways.config import (
     TrainSettings,
 )
 from bothways.data.annotate import annotate_corpus
-from bothways.data.binary import frame_rows, is_data_frame
 from bothways.data.conversation import Conversation, is_message_list, read_prompt
-from bothways.data.files import InputFile, open_rows
-from bothways.data.lent import lending
+from bothways.data.files import InputFile
 from bothways.data.rows import find_column
+from bothways.data.sources import data_argument, frame_rows, is_data_frame
 from bothways.engine.engine import Engine
 from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.evaluation.attention import attention_map
@@ -45,10 +45,10 @@ from bothways.experiments.compare import run_comparison
 from bothways.inference.fill import fill_all
 from bothways.inference.generate import Watcher, generate_all
 from bothways.inference.score import score_all
-from bothways.inference.tables import FillTable, TableTask, in_order, renamed, score_table
 from bothways.inference.template import read_template
 from bothways.inference.words import read_score_input
 from bothways.methods.base import Method
+from bothways.model.precision import is_narrow
 from bothways.options import accepts, plain, validated
 from bothways.report.progress import Reporter
 from bothways.results import (
@@ -64,6 +64,9 @@ from bothways.results import (
     SpectrumResult,
     TrainResult,
 )
+from bothways.tables.pipeline import Pipeline
+from bothways.tables.requests import FillTable, TableTask, score_table
+from bothways.tables.write import FrameWriter
 from bothways.training.job import LOADED_MODEL, read_job
 
 if TYPE_CHECKING:
@@ -243,28 +246,16 @@ class LanguageModel:
         return self._table(score_table(_names(column), settings, columns, ["csv"]), table, sheet)
 
     def _table(self, task: TableTask, table: Any, sheet: str | None) -> "DataFrame":
-        from pandas import DataFrame
-
-        with ExitStack() as stack:
-            if isinstance(table, str | os.PathLike):
-                source = InputFile(str(Path(table).expanduser()), task.needed, sheet=sheet)
-                rows = stack.enter_context(open_rows(source, warnings.warn)).rows
-            elif is_data_frame(table) and sheet is None:
-                rows = frame_rows(table, task.needed)
-            else:
-                raise BothwaysError(
-                    f"Cannot read a table from this {type(table).__name__}",
-                    "pass a DataFrame, or the path of a file with any sheet",
-                )
-            items = [*task.items(rows, warnings.warn)]
-        done = zip(items, task.outcomes(self._engine, items), strict=True)
-        ours = task.headings
-        lines = [
-            {"item": None} | renamed(record.row.fields, ours) | {name: line.get(name) for name in ours}
-            for record in in_order(record for pair in done for record in task.records(*pair))
-            for line in task.lines(record)
-        ]
-        return DataFrame(lines, columns=None if lines else ours)
+        if isinstance(table, str | os.PathLike):
+            table = InputFile(str(Path(table).expanduser()), task.needed, sheet=sheet)
+        elif not is_data_frame(table) or sheet is not None:
+            raise BothwaysError(
+                f"Cannot read a table from this {type(table).__name__}",
+                "pass a DataFrame, or the path of a file with any sheet",
+            )
+        writer = FrameWriter(task)
+        Pipeline(task, lambda: self._engine, warnings.warn).process(table, lambda _: writer)
+        return writer.frame()
 
     def __repr__(self) -> str:
         return f"<bothways.LanguageModel {self.name} on {self._engine.runner.device}>"
@@ -281,14 +272,15 @@ def load(
 ) -> LanguageModel:
     """Load a hub name, a folder or a run, or wrap a transformers model and its tokenizer.
 
-    A wrapped model is shared and not copied, and it goes on working as before. `device`, `dtype`, `window`
-    and `proposer` mean what the flags of those names do.
+    A wrapped model is shared and not copied, and it goes on working as before. If its weights have 16 bits,
+    they are widened as they are used, unless `dtype` names their own precision. Otherwise `device`, `dtype`,
+    `window` and `proposer` mean what the flags of those names do.
     """
     if isinstance(model, str | os.PathLike):
         _refuse_tokenizer(tokenizer)
         engine = Engine.load(os.fspath(model), plain(device), plain(dtype), window)
     else:
-        engine = _wrapped(model, tokenizer, window, is_placed=device is not None or dtype is not None)
+        engine = _wrapped(model, tokenizer, window, plain(device), plain(dtype))
     if proposer is not None:
         if not isinstance(proposer, LanguageModel):
             proposer = load(proposer, device=device or str(engine.runner.device), dtype=dtype)
@@ -322,11 +314,12 @@ def _opened(model: Any, tokenizer: Any = None) -> LanguageModel:
     return model
 
 
-def _wrapped(model: Any, tokenizer: Any, window: int | None, is_placed: bool) -> Engine:
+def _wrapped(model: Any, tokenizer: Any, window: int | None, device: str | None, dtype: str | None) -> Engine:
     _check_loaded(model, tokenizer)
-    if is_placed:
+    keeps_precision = dtype in (plain(model.dtype), FASTEST)
+    if device is not None or not (keeps_precision or dtype in (None, "float32")):
         raise BothwaysError("bothways never moves or casts your model", "call model.to(...) yourself first")
-    engine = Engine.wrap(model, tokenizer, window)
+    engine = Engine.wrap(model, tokenizer, window, widens=is_narrow(model) and not keeps_precision)
     engine.name = model.config.name_or_path or type(model).__name__
     return engine
 
@@ -361,11 +354,11 @@ def train(
     if not all(map(callable, callbacks)):
         raise BothwaysError("A callback cannot be called", "pass functions that take a dict of metrics")
     model, loaded = _to_train(model, tokenizer)
-    with lending(data=data, validation=validation) as names:
-        job = read_job(method, out, {"model": model, **names, **settings}, recipe, resume, overwrite)
-        from bothways.training.trainer import run_training  # accelerate is slow to import
+    names = _sources(data=data, validation=validation)
+    job = read_job(method, out, {"model": model, **names, **settings}, recipe, resume, overwrite)
+    from bothways.training.trainer import run_training  # accelerate is slow to import
 
-        return run_training(replace(job, loaded=loaded), progress, callbacks)
+    return run_training(replace(job, loaded=loaded), progress, callbacks)
 
 
 def _to_train(model: Any, tokenizer: Any) -> tuple[Any, tuple[Any, Any] | None]:
@@ -403,11 +396,11 @@ def dry_run(
     `devices` and `device_memory`, in gigabytes, describe GPUs that this machine need not have.
     """
     machine = DryRunSettings(dry_run=True, devices=devices, device_memory=device_memory)
-    with lending(data=data, validation=validation) as names:
-        job = read_job(method, None, {"model": model, **names, **settings}, recipe, resume=False)
-        from bothways.training.dry_run import plan_training
+    names = _sources(data=data, validation=validation)
+    job = read_job(method, None, {"model": model, **names, **settings}, recipe, resume=False)
+    from bothways.training.dry_run import plan_training
 
-        return plan_training(job, machine, progress)
+    return plan_training(job, machine, progress)
 
 
 @accepts(ExportSettings)
@@ -436,15 +429,12 @@ def evaluate(
     "cloze", "winogrande" and "code-infill" fill gaps. "perplexity", "conditionals", "mauve", "decoding" and
     "spectrum" read running text, and take the options below. In "sudoku", "stg", "order" and "gsm8k" the
     model generates each answer, and "harness:NAME" is a task of lm-evaluation-harness. Tasks that generate
-    take the threshold, per_pass, block, cache and revise of `LanguageModel.generate`. `model` and `data` may
-    be anything that `train` takes.
+    take the max_tokens, threshold, per_pass, block, cache and revise of `LanguageModel.generate`. `model` and
+    `data` may be anything that `train` takes.
     """
-    with lending(data=data) as names:
-        evaluation, lm = (
-            prepare_evaluation(task, names["data"], limit, effort, **options),
-            _opened(model, tokenizer),
-        )
-        return replace(evaluation.run(lm._engine, Reporter(quiet=not progress)), model=lm.name)
+    evaluation = prepare_evaluation(task, data_argument("data", data), limit, effort, **options)
+    lm = _opened(model, tokenizer)
+    return replace(evaluation.run(lm._engine, Reporter(quiet=not progress)), model=lm.name)
 
 
 @accepts(SpectrumSettings, without=("limit",))
@@ -466,10 +456,10 @@ def inspect_spectrum(
         raise BothwaysError("A method may have to change the model", "pass the model's name, or drop method")
     lm = None if is_named else _opened(model, tokenizer)
     name = os.fspath(model) if lm is None else lm.name
-    with lending(**{} if data is None else {"data": data}) as names:
-        settings = spectrum_settings(name, names | options)
-        engine = spectrum_engine(name, method, {}, settings, None) if lm is None else lm._engine
-        return SpectrumResult(name, **measure_spectrum(engine, settings, Reporter(quiet=not progress)))
+    names = _sources(data=data) if data is not None else {}
+    settings = spectrum_settings(name, names | options)
+    engine = spectrum_engine(name, method, {}, settings, None) if lm is None else lm._engine
+    return SpectrumResult(name, **measure_spectrum(engine, settings, Reporter(quiet=not progress)))
 
 
 @accepts(PerturbationSettings)
@@ -494,9 +484,8 @@ def inspect_attention(*models: Any, data: Data | None = None, **options: Any) ->
     if not models:
         raise BothwaysError("There is no model", "pass one or more")
     first = models[0].name if isinstance(models[0], LanguageModel) else str(models[0])
-    with lending(data=data) as names:
-        settings = AttentionSettings(**names, **options)
-        passages = graph_passages(first, settings)
+    settings = AttentionSettings(data=data_argument("data", data), **options)
+    passages = graph_passages(first, settings)
     maps = [
         {"model": lm.name, **attention_map(lm._engine, passages, settings)} for lm in map(_opened, models)
     ]
@@ -517,10 +506,12 @@ def compare(recipe: Paths, *, out: str | Path, progress: bool = True, **settings
 @accepts(AnnotateSettings, without=NOT_FOR_GRAPHS)
 def annotate(data: Data, output: str | Path, *, progress: bool = True, **options: Any) -> AnnotateResult:
     """Give each response a concept graph, and write the rows as JSONL. Call it again to resume."""
-    with lending(data=data) as names:
-        return annotate_corpus(
-            validated("data", names["data"], str), Path(output).expanduser(), options, progress
-        )
+    source = validated("data", data_argument("data", data), DataName)
+    return annotate_corpus(source, Path(output).expanduser(), options, progress)
+
+
+def _sources(**arguments: Any) -> dict[str, Any]:
+    return {keyword: data_argument(keyword, value) for keyword, value in arguments.items()}
 
 
 def _many(texts: Any, column: str | None = None) -> Iterable[Any]:

@@ -4,12 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from pydantic import PlainSerializer
+
 from bothways import limits
 from bothways.errors import BothwaysError
 from bothways.options import Flag, Settings, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 AUTO_DEVICE = "auto"
+FASTEST = "fastest"  # as a dtype: bfloat16 on a GPU that has it, and otherwise float32
 DEFAULT_EFFORT = 3
 DEFAULT_THRESHOLD = 0.9
 DEFAULT_BLOCK = 32
@@ -19,7 +22,8 @@ GPU_LENGTH, GPU_BATCH = 1024, 16
 DEFAULT_PASSAGES = 64
 FEWEST_PASSAGES = 10
 LARGEST_SEED = 2**32 - 1
-TEACHER_KEY_VARIABLE = "OPENAI_API_KEY"
+TEACHER_KEY_VARIABLE = "BOTHWAYS_TEACHER_KEY"
+OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 SERVER_KEY_VARIABLE = "BOTHWAYS_API_KEY"
 TEACHER_URL = re.compile(r"https?://(?:[^/@\s]*@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/\S*)?")
 
@@ -28,15 +32,17 @@ FRESH_RATES = {"tiny": 4e-3, "small": 2e-3, "150m": 6e-4}
 PRETRAINED_RATES = {"lora": 2e-3, "qlora": 2e-4, "full": 3e-5}
 
 # The words in the names of metrics of which less is better.
-LOSSES = re.compile("loss|perplexity|bits|unconditional|future|miss|passes")
+LOSSES = re.compile("loss|perplexity|bits|unconditional|future|miss|passes|truncated")
 VALIDATION_LOSS = "validation_loss"
 
 OWN_SAMPLES = "model:samples"  # as data, what the model itself writes
+IN_PYTHON = "python:"  # begins the name of what a Python call was given in memory
 BUDGETS = ("steps", "minutes", "tokens", "epochs")
 # A resumed run may change these, because none of them changes the model's shape or the order of the data.
 ADJUSTABLE = (
     *BUDGETS,
     *("lr", "clip"),  # to rescue a run that diverged
+    *("data", "validation", "encoding"),  # their tokens are compared instead
     *("accumulation", "activation_checkpointing", "device", "fsdp", "workers"),
     *("log_every", "validate_every", "save_every", "track"),
     *("keep_last", "keep_best", "patience"),
@@ -50,11 +56,25 @@ Precision = Literal["float32", "bfloat16", "float16"]
 RuleName = Literal["gsm8k", "steps"]
 Switch = Annotated[bool, Flag("--{}/--no-{}")]  # so that a flag can undo a recipe or a stored run
 
-ENCODING = option(None, "The encoding of the files. Default: UTF-8, UTF-16, UTF-32 or Windows-1252.")
+ENCODING = option(None, "The encoding of the files. Default: UTF-8, or what a byte-order mark says.")
 DEVICE = option(None, "cpu, cuda, cuda:N or mps. Default: the best one available.")
 
 CHAT_TEMPLATE = option(None, "A .jinja file, or a model, whose chat template replaces this model's.")
 TEMPLATE_KEYWORDS = option(None, """Keywords for the chat template, as in '{"enable_thinking": false}'.""")
+
+
+class InMemory:
+    """Rows that a Python call was given. What is stored keeps only their name."""
+
+    def __init__(self, name: str, table: Any) -> None:
+        self.name, self.table = name, table
+
+    def __str__(self) -> str:
+        return self.name
+
+
+DataName = str | InMemory
+StoredName = Annotated[DataName, PlainSerializer(str)]
 
 
 class ModelSettings(Settings):
@@ -62,7 +82,10 @@ class ModelSettings(Settings):
     device: str | None = option(
         None, "cpu, cuda, cuda:N, mps, or auto to spread over all GPUs. Default: the best one available."
     )
-    dtype: str | None = option(None, "float32, bfloat16, float16, or on CUDA 4bit. Default: by device.")
+    dtype: str | None = option(
+        None,
+        "float32, bfloat16, float16, fastest, or on CUDA 4bit. Default: float32, and for generate fastest.",
+    )
     window: int | None = option(
         None,
         f"The most tokens attended to at once. Default: the model's context, up to {limits.DEFAULT_WINDOW}.",
@@ -83,12 +106,12 @@ class FileSettings(Settings):
         None, "A text, JSONL, CSV, TSV, Excel or Parquet file. - is standard input."
     )
     column: tuple[str, ...] = option(("text",), "The column that holds the text.")
-    sheet: str | None = option(None, "The sheet of a workbook. Default: the first.")
+    sheet: str | None = option(None, "The sheet of a workbook. Default: the one that has the column.")
     lines: bool = option(False, "Treat each line of a text file as one input.")
     format: FileFormat | None = option(None, "The input's format. Default: by its name and first line.")
     encoding: str | None = ENCODING
     output: Annotated[Path | None, Flag("--output", "-o")] = option(
-        None, "Write .jsonl, .csv, .tsv or .html."
+        None, "Write .jsonl, .csv, .tsv, .xlsx, .parquet or .html."
     )
     as_json: Annotated[bool, Flag("--json")] = option(False, "Print JSON, one object on each line.")
     as_csv: Annotated[bool, Flag("--csv")] = option(False, "Print long-format CSV.")
@@ -222,6 +245,12 @@ DECODING = tuple(DecodingSettings.names())
 CHAT = ("chat", "chat_template", "chat_template_kwargs")
 
 
+class AnswerSettings(Settings):
+    max_tokens: int | None = option(
+        None, "The most tokens of an answer. Default: by task and model.", 1, limits.GENERATED_TOKENS
+    )
+
+
 class GenerateSettings(DecodingSettings):
     max_tokens: int = option(64, "The most tokens to generate.", 1, limits.GENERATED_TOKENS)
     temperature: float = option(0.0, "The sampling temperature, where 0 is greedy.", 0, 100)
@@ -254,7 +283,7 @@ class GenerateSettings(DecodingSettings):
 class DataSettings(Settings):
     """How to read a corpus."""
 
-    data: tuple[str, ...] = option(
+    data: tuple[StoredName, ...] = option(
         (), "A file, a folder, task:NAME, model:samples, or a hub data set as OWNER/NAME[:CONFIG][@SPLIT]."
     )
     separator: Annotated[str | None, Flag(escapes=True)] = option(
@@ -292,13 +321,17 @@ class TrainSettings(DataSettings):
     model: Annotated[str, Flag("--model", "-m")] = option(
         DEFAULT_MODEL, "A hub name, a folder, a run, or tiny, small or 150m for random weights."
     )
-    validation: tuple[str, ...] = option((), "Data to validate on. Default: documents held out.")
+    validation: tuple[StoredName, ...] = option((), "Data to validate on. Default: documents held out.")
     data_weights: tuple[float, ...] = option((), "For each --data in turn, its share of the rows of a step.")
+    hold_out: Literal["documents", "rows"] = option(
+        "documents", "Without --validation, whether whole documents are held out where they can be, or rows."
+    )
     separate_turns: Switch = option(False, "Give each answer of a conversation an example of its own.")
     corpus_tokens: int | None = option(None, "Read only this many tokens of the data.", 1)
     length: int = option(
         DEFAULT_LENGTH,
-        f"Tokens in a row. Unless set, GPUs get {GPU_LENGTH}, and prompted data on a CPU {PROMPTED_LENGTH}.",
+        f"Tokens in a row. Unless set, GPUs get {GPU_LENGTH}, prompted data on a CPU {PROMPTED_LENGTH}, "
+        "and either more if an example needs it.",
         limits.SMALLEST_WINDOW,
         limits.ROW_TOKENS,
     )
@@ -446,7 +479,7 @@ class ExportSettings(Settings):
     adapter: bool = option(False, "Write the LoRA adapter alone, and not the merged model.")
     base: str | None = option(None, "The name under which others can find a local base model.")
     push: str | None = option(None, "Also upload it to the hub, as OWNER/NAME.")
-    public: bool = option(False, "Let anyone see a repository that --push creates.")
+    public: bool = option(False, "Let --push create a public repository, or upload to one.")
 
     def check(self) -> None:
         if self.public and self.push is None:
@@ -495,7 +528,7 @@ class SpectrumSettings(WindowSettings):
 
 
 class AttentionSettings(Settings):
-    data: str | None = option(None, "Examples with graphs. Default: those of the first run.")
+    data: DataName | None = option(None, "Examples with graphs. Default: those of the first run.")
     row: int = option(1, "Which example with a graph to draw.", 1, limits.EXAMPLES)
     limit: int = option(
         1, "Average the shares over this many examples, from that one on.", 1, limits.EXAMPLES
@@ -533,7 +566,9 @@ class AnnotateSettings(DataSettings):
         None, "Build graphs from GSM8K's calculator notes, or from steps in order."
     )
     teacher: str | None = option(
-        None, f"Ask this OpenAI-compatible endpoint instead. Its key comes from {TEACHER_KEY_VARIABLE}."
+        None,
+        f"Ask this OpenAI-compatible endpoint instead. Its key comes from {TEACHER_KEY_VARIABLE}, "
+        f"or for OpenAI itself from {OPENAI_KEY_VARIABLE}.",
     )
     teacher_model: str | None = option(
         None, "The model to ask. Default: the only one that the endpoint lists."

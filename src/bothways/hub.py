@@ -21,12 +21,12 @@ def is_not_found(error: Exception) -> bool:
     return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
 
 
-def check_dataset(repository: str) -> None:
-    """Ask once. `datasets` would retry for a long time, and then give one message for every cause."""
+def check_dataset(repository: str) -> str | None:
+    """Ask once, for its revision. `datasets` would retry, and then give one message for every cause."""
     from huggingface_hub import HfApi
 
     try:
-        HfApi().dataset_info(repository, timeout=SECONDS_TO_ANSWER)
+        return HfApi().dataset_info(repository, timeout=SECONDS_TO_ANSWER).sha
     except Exception as error:
         cause, cure = f"No data {repository!r}: it is not a file or folder", "name local data with --data"
         if is_not_found(error):

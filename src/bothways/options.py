@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -178,7 +179,7 @@ def _normalised(value: Any, field: FieldInfo) -> Any:
         return str(value).lower()
     if value is None and field.annotation is bool:
         return False
-    return os.fspath(value) if isinstance(value, os.PathLike) and kind is str else value
+    return os.fspath(value) if isinstance(value, os.PathLike) and kind is not Path else value
 
 
 def _explained(name: str, field: FieldInfo, error: ValidationError) -> BothwaysError:

@@ -138,13 +138,18 @@ class FillResult(Result):
             pieces = excerpts(fill.text, fill.offsets, TERMINAL_CONTEXT)
             text = Text.assemble(*((visible(piece), "bold cyan" * is_fill) for piece, is_fill in pieces))
             table.add_row(f"{fill.probability:.1%}", f"{fill.logprob:.2f}", text)
-        caption = "logprob is of the fills, given their lengths"
-        return terminal.captioned(table, caption) if self.given_length else table
+        return terminal.captioned(table, self.caveat) if self.caveat else table
+
+    @property
+    def caveat(self) -> str:
+        """How to read `logprob`, if it is not that of the whole text."""
+        if self.given_length:
+            return "logprob is of the fills, given their lengths" + ("; windowed" if self.windowed else "")
+        return "windowed: logprob covers only the text near the gaps" if self.windowed else ""
 
     def __html__(self) -> Markup:
-        return html.render(
-            "fills", [(fill, excerpts(fill.text, fill.offsets, HTML_CONTEXT)) for fill in self.fills]
-        )
+        rows = [(fill, excerpts(fill.text, fill.offsets, HTML_CONTEXT)) for fill in self.fills]
+        return html.render("fills", rows, self.caveat)
 
 
 @dataclass(frozen=True)
@@ -188,6 +193,8 @@ class ScoreResult(Result):
             del columns["±"]
         rows = [[*cells] for cells in zip(labels, *columns.values(), strict=True)]
         caption = f"bits{BOTH_NOTES[self.both_kind]}; logprob {self.logprob:.2f}"
+        if self.windowed:
+            caption += "; windowed: later words saw only the most recent text"
         table = terminal.LongTable(["word", *columns], rows, caption)
         lists = [name for name in ("next", "alternatives") if any(getattr(one, name) for one in scored)]
         if not lists:
@@ -226,7 +233,7 @@ class RegionResult(Result):
 
     def __rich__(self) -> RenderableType:
         sides = ("  left ", terminal.heat(self.left), "  both ", terminal.heat(self.both))
-        return Text.assemble(visible(self.input), *sides)
+        return Text.assemble(visible(self.input), *sides, ("  windowed" if self.windowed else "", "dim"))
 
 
 def listed(alternatives: list[Alternative] | None) -> str:
@@ -246,6 +253,8 @@ class GenerateResult(Result):
     def __rich__(self) -> RenderableType:
         facts = f"{self.tokens:,} tokens in {self.passes:,} passes"
         facts += "; the cache was approximate" * self.approximate
+        if self.windowed:
+            facts += "; windowed: the start of the text had left the window"
         return Group(Text(visible(self.text, keep="\t\n")), Text(facts, "dim"))
 
 

@@ -11,17 +11,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from bothways import storage
+from bothways import migrations, storage
 from bothways.errors import BothwaysError, attempt
+from bothways.fingerprint import digest
 from bothways.storage import read_versioned, write_json
 
 COPIES_KEY = "adapts_only_copies"
-RUN_FORMAT = 2  # 1 read conversations otherwise, and held out rows; see data/format_1.py
+RUN_FORMAT = 3
 RUN_FILE = "run.json"
 SAMPLES_FILE = "samples.jsonl"
 BASE_FOLDER = "base"
 EXPORT_FILE = "bothways.json"
-CHECKPOINT_FORMAT = 2  # 1 is the same without folders of shards
+CHECKPOINT_FORMAT = 2
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
 WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weights", "optimizer"  # folders, in which each process has its own files
@@ -29,6 +30,8 @@ TERMS = "terms.safetensors"  # weights that only the loss has
 ATTENTION = re.compile(r"(.+)@((?:full|block[1-9]\d{0,2})(?:[,+](?:no)?shift)?|(?:no)?shift)")
 CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 MOST_LINKS = 40
+# The files that say, beside its weights, what a model computes.
+DESCRIPTIONS = ("*config.json", "tokenizer.json", "chat_template.*", EXPORT_FILE)
 # All that training writes, apart from the record, the tokens and the tokenizer, which a new run replaces.
 RUN_FOLDERS = ("checkpoints", BASE_FOLDER, "tensorboard", "wandb")
 RUN_FILES = ("metrics.jsonl", "loss.png", SAMPLES_FILE)
@@ -49,17 +52,13 @@ class RunRecord:
     corpus: dict[str, Any]  # counts, and a checksum of the tokens
     versions: dict[str, str]
     base_fingerprint: int | None = None  # of the weights that an adapter's base folder held
-    format: int = RUN_FORMAT
+    bos_before_chat: bool = False  # whether it learned with BOS before a template that has none
 
     @classmethod
     def read(cls, path: Path) -> "RunRecord":
         stored = read_versioned(path, RUN_FORMAT)
         try:
-            if stored["format"] == 1:
-                stored |= {
-                    "base_fingerprint": None,
-                    "settings": stored["settings"] | {"separate_turns": True},
-                }
+            stored = migrations.run_record(stored)
             return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
         except KeyError as missing:
             raise BothwaysError(f"{path} is damaged (it lacks {missing})", "restore it from a copy") from None
@@ -70,7 +69,7 @@ class RunRecord:
         return cls({}, {"length": length, "tuning": "full"}, None, None, None, None, None, 0, {}, {})
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": self.format, **asdict(self)})
+        write_json(path, {"format": RUN_FORMAT, **asdict(self)})
 
     @property
     def length(self) -> int:
@@ -92,7 +91,7 @@ class RunRecord:
         places = dict.fromkeys([str(self.base), os.path.normpath(run.resolve() / self.base_from_run)])
         present = [place for place in places if Path(split_attention(place)[0]).is_dir()]
         for place in present:
-            if self.base_fingerprint is None or self.base_fingerprint == fingerprint(place):
+            if self.base_fingerprint is None or self.base_fingerprint == weights_checksum(place):
                 return place
         raise BothwaysError(
             f"{run} is an adapter for {self.base}, which {'has other weights now' if present else 'is gone'}",
@@ -106,7 +105,7 @@ def split_attention(name: str) -> tuple[str, str | None]:
     return (name, None) if parts is None else (parts[1], parts[2])
 
 
-def fingerprint(folder: str) -> int:
+def weights_checksum(folder: str) -> int:
     """A checksum of a model's tensors, however they are divided among files."""
     found = {}
     for path in Path(split_attention(folder)[0]).glob("*.safetensors"):
@@ -120,6 +119,32 @@ def fingerprint(folder: str) -> int:
                 found[name] = storage.checksum(path, 8 + size + start, end - start)
     found.pop("__metadata__", None)
     return zlib.crc32(repr(sorted(found.items())).encode())
+
+
+def local_copy(name: str) -> tuple[Path | None, str | None]:
+    """The folder that holds a model's files on this machine, and their revision if they are from the hub."""
+    if (folder := Path(place := split_attention(name)[0])).is_dir():
+        return folder, None
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    with suppress(HFValidationError):
+        if isinstance(config := try_to_load_from_cache(place, "config.json"), str):
+            return Path(config).parent, Path(config).parent.name
+    return None, None
+
+
+def model_contents(name: str) -> str | None:
+    """A digest of what a model or a run computes, wherever it lies. None if it is not on this machine."""
+    if (run := RunFolder.holding(Path(name))) is not None:
+        record = run.record()
+        base = record.base_revision or record.base_fingerprint
+        return digest([run.checkpoint_named(Path(name)).checksums(), record.method, base])
+    (folder, revision), attention = local_copy(name), split_attention(name)[1]
+    if folder is None or revision is not None:
+        return revision and digest([revision, attention])
+    described = sorted(file for pattern in DESCRIPTIONS for file in folder.glob(pattern))
+    return digest([weights_checksum(name), [storage.checksum(file) for file in described], attention])
 
 
 @dataclass
@@ -171,8 +196,11 @@ class Checkpoint:
         stored = self._stored()
         return TrainState(**{name: stored[name] for name in TrainState.__dataclass_fields__})
 
+    def checksums(self) -> dict[str, int]:
+        return dict(self._stored()["files"])
+
     def verify(self, with_optimizer: bool = True) -> None:
-        for name, expected in self._stored()["files"].items():
+        for name, expected in self.checksums().items():
             file = self.path / name
             if (with_optimizer or not name.startswith(OPTIMIZER_SHARDS)) and not (
                 file.is_file() and storage.checksum(file) == expected
@@ -181,12 +209,7 @@ class Checkpoint:
                 raise BothwaysError(f"{file} is damaged ({cause})", "restore it from a copy")
 
     def _stored(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {
-            "best_step": None,
-            "best_value": None,
-            "since_best": 0,
-        }  # which format 1 lacks
-        stored |= storage.read_versioned(self.path / STATE, CHECKPOINT_FORMAT)
+        stored = migrations.train_state(storage.read_versioned(self.path / STATE, CHECKPOINT_FORMAT))
         if not {"files", *TrainState.__dataclass_fields__} <= stored.keys():
             raise BothwaysError(
                 f"{self.path / STATE} is damaged (it lacks a field)", "restore it from a copy"
@@ -302,6 +325,12 @@ class RunFolder:
         for old in self.checkpoints()[keep_last:]:
             if old.step != state.best_step:
                 storage.discard(old.path)
+
+    def owns(self, file: Path) -> bool:
+        """Whether another run in this folder would replace or delete that file."""
+        own = (*RUN_FOLDERS, *RUN_FILES, RUN_FILE, self.tokens_folder.name, self.tokenizer_folder.name)
+        places = [self.path.resolve() / name for name in own]
+        return any(one.is_relative_to(place) for one in (file.absolute(), file.resolve()) for place in places)
 
     def clear(self) -> None:
         """Make way for another run. Files that are not the run's own stay."""

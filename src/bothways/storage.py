@@ -16,6 +16,7 @@ from bothways.errors import BothwaysError, first_line
 
 UNFINISHED = ".unfinished"
 LOCK = ".lock"
+MOUNT_POINTS_OWN = "lost+found"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -34,11 +35,15 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
-        is_newer = record["format"] > newest
+        return require_readable(json.loads(path.read_bytes()), newest, path)
+    except NewerFormatError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise BothwaysError(f"{path} is damaged ({first_line(error)})", "restore it from a copy") from None
-    if is_newer:
+
+
+def require_readable(record: dict[str, Any], newest: int, path: Path) -> dict[str, Any]:
+    if record["format"] > newest:
         raise NewerFormatError(
             f"{path} has format {record['format']}, and this bothways reads up to {newest}",
             "upgrade bothways",
@@ -51,9 +56,14 @@ class NewerFormatError(BothwaysError):
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder, which is renamed to `path` once all of it is on the disk."""
-    working = path.with_name(path.name + UNFINISHED)
+def whole_folder(path: Path, last: str | None = None) -> Iterator[Path]:
+    """Yield a temporary folder, which is renamed to `path` once all of it is on the disk.
+
+    With `last`, a `path` that exists stays, as it may be a mount point or someone's working directory. The
+    files are moved into it, with the one of that name at the end.
+    """
+    is_kept = last is not None and path.is_dir()
+    working = path / UNFINISHED if is_kept else path.with_name(path.name + UNFINISHED)
     shutil.rmtree(working, ignore_errors=True)
     try:
         working.mkdir(parents=True)
@@ -63,10 +73,14 @@ def whole_folder(path: Path) -> Iterator[Path]:
                 with suppress(OSError):  # not every file system has modes
                     file.chmod(working.stat().st_mode & 0o666)
             _sync(file)
-        with suppress(FileNotFoundError):
-            path.rmdir()
-        working.rename(path)
-        _sync(path.parent)
+        if is_kept:
+            for file in sorted(working.iterdir(), key=lambda file: file.name == last):
+                file.rename(path / file.name)
+        else:
+            with suppress(FileNotFoundError):
+                path.rmdir()
+            working.rename(path)
+        _sync(working.parent)
     except Exception as error:
         # safetensors and tokenizers report a failed write with exceptions of their own.
         if not (isinstance(error, OSError) or "os error" in str(error)):
@@ -91,7 +105,7 @@ def contents(folder: Path) -> list[str]:
     """What a folder holds, apart from hidden files and our own leftovers."""
     if folder.exists() and not folder.is_dir():
         raise BothwaysError(f"{folder} is a file", "name a folder for --out")
-    names = (path.name for path in folder.glob("*"))
+    names = (path.name for path in folder.glob("*") if path.name != MOUNT_POINTS_OWN)
     return sorted(name for name in names if not name.startswith(".") and not name.endswith(UNFINISHED))
 
 

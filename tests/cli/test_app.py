@@ -15,7 +15,7 @@ import pytest
         (["fill", "a ___", "-m", "not a model"], ["No model"]),
         (["fill", "a ___", "-i", "file.txt"], ["both"]),
         (["fill", "a ___", "--column", "x"], ["--input"]),
-        (["fill", "a ___", "-o", "out.xlsx"], [".csv"]),
+        (["fill", "a ___", "-o", "out.docx"], [".csv"]),
         (["fill", "a ___", "-o", "no/such/folder.csv"], ["Cannot write"]),
         (["fill", "-i", "no-such-file.txt"], ["No such file"]),
         (["score", ""], ["empty"]),

@@ -12,7 +12,7 @@ from helpers import write_jsonl
 PROGRAM = """
 import os, sys
 from bothways.cli.app import main
-from bothways.inference.tables import TableTask
+from bothways.tables.requests import TableTask
 
 outcomes = TableTask.outcomes
 

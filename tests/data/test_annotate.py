@@ -8,6 +8,8 @@ import pytest
 from fake_teacher import links, teaching
 
 import bothways
+from bothways.config import AnnotateSettings
+from bothways.graphs.teacher import Teacher
 
 KEY = "sk-not-a-real-key"
 ROWS = 6
@@ -15,7 +17,7 @@ ROWS = 6
 
 @pytest.fixture
 def teacher(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("BOTHWAYS_TEACHER_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with teaching() as server:
         yield server
@@ -97,7 +99,7 @@ def test_no_finished_row_is_lost_or_paid_for_twice(annotate, teacher, tmp_path, 
 
 def test_a_refused_key_stops_the_run_and_keeps_its_rows(annotate, teacher, tmp_path):
     teacher.script = lambda number, _: number > 2 and (401, {"error": f"bad key {KEY}"})
-    annotate("--concurrency", 1).assert_refused("OPENAI_API_KEY", "2 finished rows are kept")
+    annotate("--concurrency", 1).assert_refused("BOTHWAYS_TEACHER_KEY", "2 finished rows are kept")
     assert (len(teacher.asked), len(written(tmp_path))) == (3, 2)
 
 
@@ -186,3 +188,34 @@ def test_tokens_that_were_not_counted_are_not_priced_at_nothing(annotate, teache
     )
     [result] = annotate("--input-price", 1).records
     assert (result["graphs"], result["without_usage"], result["cost"]) == (ROWS, 2, None)
+
+
+def test_nothing_of_an_openai_account_goes_to_another_teacher(annotate, teacher, monkeypatch):
+    monkeypatch.delenv("BOTHWAYS_TEACHER_KEY")
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nauthorization: Bearer private")
+    assert annotate("--limit", 1).status == 0
+    assert "private" not in str(teacher.headers)
+
+
+@pytest.mark.parametrize(
+    ("address", "key"),
+    [
+        ("https://api.openai.com/v1", "theirs"),
+        ("https://eu.api.openai.com", "theirs"),
+        ("http://api.openai.com/v1", "other"),
+        ("https://api.openai.com.example/v1", "other"),
+        ("https://api.openai.com@teacher.example/v1", "other"),
+    ],
+)
+def test_each_key_is_chosen_for_its_own_address(monkeypatch, address, key):
+    """Nothing is sent: with a model named, making the client asks nothing."""
+    monkeypatch.setenv("OPENAI_API_KEY", "theirs")
+    monkeypatch.setenv("BOTHWAYS_TEACHER_KEY", "other")
+    assert Teacher(AnnotateSettings(data="a", teacher=address, teacher_model="m"))._client.api_key == key
+
+
+def test_graphs_that_were_made_with_the_calculators_notes_are_not_checked_against_them(annotate):
+    annotate("--limit", 1, "--against", "steps")
+    annotate().assert_refused("calculator notes")

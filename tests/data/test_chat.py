@@ -20,8 +20,8 @@ from bothways.config import DataSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
 from bothways.data.corpus import Corpus
-from bothways.data.lent import lending
 from bothways.data.passages import SkipLog
+from bothways.data.sources import data_argument
 from bothways.engine.engine import example_of
 from bothways.model.runner import ModelRunner
 
@@ -31,9 +31,8 @@ CALL = {"type": "function", "function": {"name": "ask", "arguments": {"who": "ow
 
 
 def examples(rows, tokenizer, joins_turns=False, skip_log=None, length=2000, **settings):
-    with lending(data=rows) as names:
-        read = DataSettings(**names, **settings)
-        passages = list(Corpus(read, skip_log=skip_log or SkipLog(), with_graphs=True).passages())
+    read = DataSettings(data=data_argument("data", rows), **settings)
+    passages = list(Corpus(read, skip_log=skip_log or SkipLog(), with_graphs=True).passages())
     chat = Chat(wrapped(tokenizer), None, read.chat_template_kwargs)
     chunks = (
         chunk for row in rows_of(passages, chat, length, skip_log, joins_turns=joins_turns) for chunk in row
@@ -130,26 +129,65 @@ def test_a_long_conversation_keeps_the_turns_that_fit_and_counts_the_rest():
         ({}, {"chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
     ],
 )
-def test_what_the_template_cannot_render_is_reported(answer, fields, name):
-    examples(
-        [{"messages": [TALK[0], TALK[1] | answer]} | fields], chat_tokenizer(), skip_log=(log := SkipLog())
+def test_what_the_template_cannot_render_is_refused(answer, fields, name):
+    with pytest.raises(BothwaysError, match=f"row 1: .*cannot render {name}"):
+        examples([{"messages": [TALK[0], TALK[1] | answer]} | fields], chat_tokenizer())
+
+
+@pytest.mark.parametrize("family", ["qwen3", None])
+def test_older_forms_of_a_tool_call_train_as_todays_does(family):
+    tokenizer = chat_tokenizer(family) if family else KINDS["byte-level"]()
+    call, result = {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "42"}
+    today = {"messages": [TALK[0], call, result, TALK[1]], "tools": TOOLS}
+    turns = {
+        "human": "Who barked?",
+        "function_call": json.dumps(CALL["function"]),
+        "observation": "42",
+        "gpt": "The dog.",
+    }
+    sharegpt = {
+        "conversations": [{"from": k, "value": v} for k, v in turns.items()],
+        "tools": json.dumps(TOOLS),
+    }
+    older = [
+        TALK[0],
+        {"role": "assistant", "function_call": CALL["function"]},
+        result | {"role": "function"},
+        TALK[1],
+    ]
+    expected = examples([today], tokenizer)
+    assert '"who": "owl"' in tokenizer.decode(learned(expected[0]))
+    assert (
+        examples([sharegpt], tokenizer)
+        == examples([{"messages": older, "functions": TOOLS}], tokenizer)
+        == expected
     )
-    assert [*log.counts] == [f"Turns whose {name} the chat template cannot render"]
+
+
+@pytest.mark.parametrize(
+    "history", [[["Who barked?", "The dog."]], '[["Who barked?", "The dog."]]', TALK[:2]]
+)
+def test_a_history_is_the_earlier_turns(history):
+    row = {"instruction": "And then?", "output": "The cat slept.", "history": history}
+    assert examples([row], chat_tokenizer()) == examples([TALK], chat_tokenizer())
 
 
 def test_an_answer_that_lacks_the_reasoning_that_generation_opens_is_reported():
     examples([TALK], chat_tokenizer("deepseek_r1_distill"), skip_log=(log := SkipLog()))
-    assert [*log.counts.values()] == [2] and "opens otherwise" in log.lines()[0]
+    assert [*log.counts.values()] == [2] and "starts differently" in log.lines()[0]
 
 
-def test_a_role_that_the_template_drops_or_refuses_is_reported():
-    with_tool = [TALK[0], {"role": "tool", "content": "42"}, TALK[1]]
-    examples([with_tool], chat_tokenizer("phi3"), skip_log=(log := SkipLog()))
-    assert "tool messages" in log.lines()[0]
-    assert not examples(
-        [messages("a", "b", system="c")], chat_tokenizer("gemma"), skip_log=(log := SkipLog())
-    )
-    assert "System role not supported" in log.lines()[0]
+@pytest.mark.parametrize(
+    ("family", "role", "words"),
+    [
+        ("phi3", "tool", "tool messages"),
+        ("gemma", "system", "System role"),
+        ("smollm2", "agent", "the role 'agent'"),
+    ],
+)
+def test_a_role_that_the_template_drops_refuses_or_does_not_know_is_refused(family, role, words):
+    with pytest.raises(BothwaysError, match=words):
+        examples([[{"role": role, "content": "42"}, *TALK[:2]]], chat_tokenizer(family))
 
 
 @pytest.mark.parametrize("family", END_OF_TURN)

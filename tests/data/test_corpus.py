@@ -49,7 +49,7 @@ def saved(path, rows):
         "Café one.\nTwo.\n\nThree.".encode(),
         "\ufeff\r\nCafé one.\r\nTwo.\r\n\r\nThree.\r\n\r\n".encode(),
         "Café one.\rTwo.\r\rThree.\r".encode("utf-16"),
-        "Café one.\nTwo.\n\n\n\nThree.\n".encode("cp1252"),
+        "Café one.\nTwo.\n\n\n\nThree.\n".encode(),
         gzip.compress("Café one.\nTwo.\n\nThree.".encode(), mtime=0),
     ],
 )
@@ -95,6 +95,19 @@ def test_a_folder_is_read_in_order_without_runs_or_hidden_files(tmp_path):
     source = corpus(tmp_path)
     assert documents(source.passages()) == ["B", "A"]
     assert "c.png" in source.skip_log.lines()[0]
+
+
+def test_a_text_in_a_folder_that_cannot_be_read_is_not_passed_over(tmp_path):
+    (tmp_path / "a.md").write_text("A")
+    (tmp_path / "b.md").write_bytes("Café".encode("cp1252"))
+    with pytest.raises(BothwaysError, match=r"b\.md.*--encoding"):
+        list(corpus(tmp_path).passages())
+
+
+def test_the_context_of_an_instruction_is_part_of_its_prompt(tmp_path):
+    rows = [{"instruction": "Who barked?", "context": text, "response": "Rex"} for text in ("Rex did.", "")]
+    passages = corpus(saved(tmp_path / "a.jsonl", rows)).passages()
+    assert [passage.prompt for passage in passages] == ["Who barked?\n\nRex did.", "Who barked?"]
 
 
 def test_bad_rows_are_counted_and_the_rest_are_used(tmp_path):

@@ -2,11 +2,13 @@ import json
 
 import pytest
 import regex
+from helpers import write_jsonl
 from reference import logprob
 from tiny_tokenizers import byte_level
 from transformers import AutoModelForCausalLM
 
 import bothways
+from bothways.inference import fill
 from bothways.inference.template import Gap
 
 
@@ -96,3 +98,19 @@ def test_data_for_another_task_is_refused(cli, saved):
     cli("eval", "cloze", "--data", saved([{"text": "no gap", "answer": "b"}])).assert_refused(
         "row 1", "no gap"
     )
+
+
+def test_an_item_that_fails_is_listed_and_not_marked_wrong(cli, tmp_path, monkeypatch):
+    rows = [{"text": f"The ___{{{word}|{word}}} ran.", "answer": word} for word in ("dog", "cat")]
+    real = fill.fill
+
+    def lacking_memory(engine, template, *more):
+        if "cat" in template.gaps[0].options:
+            raise bothways.BothwaysError("Out of memory", "lower --effort")
+        return (yield from real(engine, template, *more))
+
+    monkeypatch.setattr(fill, "fill", lacking_memory)
+    run = cli("eval", "cloze", "--data", write_jsonl(tmp_path / "a.jsonl", rows), "--json")
+    [result] = run.records
+    assert (run.status, result["examples"], result["metrics"]["exact_match"]) == (1, 1, 1)
+    assert result["skipped"] == ["a.jsonl row 2: Out of memory; lower --effort."]

@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+from families import tiny_model
 
 import bothways
 from bothways.experiments import compare as running
@@ -60,14 +61,15 @@ def test_a_recipe_runs_and_reports(compare, story, tmp_path):
     )
     assert last["metrics"] == pytest.approx(alone.metrics)
     assert last["settings"]["part"] == "train"
-    ratios = [
-        stored["runs"][4 + seed]["metrics"]["gap_future"]
-        / stored["runs"][2 * seed]["metrics"]["gap_no_future"]
-        for seed in (0, 1)
-    ]
-    change = stored["summary"][2]["metrics"]["gap_future"]["change"]
-    assert change["mean"] == pytest.approx(math.sqrt(math.prod(ratios)) - 1)
-    assert f"{change['mean']:+.1%}" in done.out
+    for key, against in {"change": "gap_future", "against_no_future": "gap_no_future"}.items():
+        ratios = [
+            stored["runs"][4 + seed]["metrics"]["gap_future"] / stored["runs"][2 * seed]["metrics"][against]
+            for seed in (0, 1)
+        ]
+        change = stored["summary"][2]["metrics"]["gap_future"][key]
+        assert change["mean"] == pytest.approx(math.sqrt(math.prod(ratios)) - 1)
+        assert f"{change['mean']:+.1%}" in done.out
+    assert "vs no future" in done.out
 
     page = (tmp_path / "out/report.html").read_text()
     assert "&lt;i&gt;ours" in page
@@ -102,7 +104,8 @@ def test_a_stopped_comparison_resumes_and_repeats_no_step(compare, monkeypatch, 
 
 def test_finished_runs_are_grouped_by_seed_and_unfairness_is_said(trained, folder, story, tmp_path):
     runs = [trained(method, seed=seed) for method in ("acgpt", "causal") for seed in (1, 2)]
-    options = {"data": story, "limit": 2, "progress": False}
+    (held_out := tmp_path / "held-out.txt").write_text("The owl barked at noon. " * 20)
+    options = {"data": held_out, "limit": 2, "progress": False}
     fair = bothways.compare([*runs, folder], out=tmp_path / "fair", **options)
     assert [(row["method"], row["seeds"]) for row in fair.summary] == [
         ("acgpt", 2),
@@ -117,6 +120,8 @@ def test_finished_runs_are_grouped_by_seed_and_unfairness_is_said(trained, folde
     )
     assert unfair.notes == ["These runs had different budgets."]
     assert "different budgets" in str(unfair)
+    learnt = bothways.compare(runs[:2], out=tmp_path / "learnt", **options | {"data": story})
+    assert "is not held out" in learnt.notes[0]
 
 
 @pytest.mark.parametrize("recipe", [path.stem for path in SHIPPED.glob("*.toml")])
@@ -211,16 +216,26 @@ def test_a_bound_is_marked_on_its_number(compare, tmp_path):
     assert "≤" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_comparison_keeps_the_defaults_that_it_began_with(compare, tmp_path, is_old):
-    recipe = RECIPE.replace('"acgpt"', '"diffusion"').partition("[size.full")[0]
-    compare("--task", "perplexity", "--seeds", 1, recipe=recipe)
+def test_a_comparison_keeps_the_defaults_that_it_began_with(compare, tmp_path):
+    compare("--seeds", 1)
     stored = results(tmp_path / "out")
     shutil.rmtree(tmp_path / "out" / stored["runs"].pop()["model"])
-    if is_old:
-        del stored["scratch_defaults"]
+    stored["flags"][1]["short_gaps"] = 0.25  # as if that had been the default
     (tmp_path / "out/results.json").write_text(json.dumps(stored))
-    compare("--task", "perplexity", "--seeds", 1, recipe=recipe)
+    compare("--seeds", 1)
     [_, last] = results(tmp_path / "out")["runs"]
     record = json.loads((tmp_path / "out" / last["model"] / "run.json").read_text())
-    assert last["settings"]["complementary"] == record["method"]["settings"]["complementary"] == (not is_old)
+    assert last["settings"]["short_gaps"] == record["method"]["settings"]["short_gaps"] == 0.25
+
+
+def test_no_figure_outlives_its_data_or_its_model(cli, trained, folder, tmp_path):
+    stock, data = shutil.copytree(folder, tmp_path / "stock"), tmp_path / "held-out.txt"
+    data.write_text(text := "The owl barked at noon. " * 20)
+    command = ("compare", trained("causal"), stock, "--data", data, "--limit", 2, "--out", tmp_path / "out")
+    first = cli(*command)
+    data.write_text(text.replace("owl", "cow"))
+    cli(*command).assert_refused("other text", "held-out.txt")
+    data.write_text(text)
+    assert cli(*command).out == first.out
+    tiny_model(vocabulary_size=380, initializer_range=0.1).save_pretrained(stock)
+    cli(*command).assert_refused("another model", "stock")

@@ -181,10 +181,17 @@ def test_a_suffix_overrides_the_shift(tmp_path, suffix, shift, size):
     assert not bothways.load(f"{write(tmp_path, 'dream')[0]}@noshift")._engine.sampler.shift
 
 
-def test_a_block_checkpoint_is_told_by_any_part_of_its_path_or_else_gets_a_notice(tmp_path, cli):
+def test_a_block_checkpoint_is_told_by_any_part_of_its_path_or_else_refused(tmp_path, cli, story):
     (cached := tmp_path / "models--dllm-hub--Qwen3-bd3lm/snapshots").mkdir(parents=True)
     path = write(tmp_path, "dllm-bd3lm")[0].rename(cached / "0f3a")
     assert bothways.load(path).method == "block"
-    with pytest.warns(UserWarning, match="@block32"):
-        assert bothways.load(path := path.rename(tmp_path / "final")).method == "diffusion"
-    assert "@block32" not in cli("generate", "a", "--max-tokens", 1, "-m", f"{path}@full").err
+    path = path.rename(tmp_path / "final")
+    cli("generate", "a", "-m", path).assert_refused("@full", "@block32")
+    assert bothways.load(f"{path}@full").method == "diffusion"
+
+    run = bothways.train(
+        "diffusion", f"{path}@full", data=story, out=tmp_path / "run", steps=1, length=16
+    ).run
+    record = tmp_path / "run/run.json"
+    record.write_text(record.read_text().replace("@full", ""))  # as it was stored when that was guessed
+    assert bothways.load(run).method == "diffusion"

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import read_csv
 
 import bothways
 from bothways.config import DataSettings
+from bothways.data.conversation import Conversation
 from bothways.data.corpus import Corpus
 from bothways.graphs.graph import Graph
 
@@ -72,13 +74,70 @@ def test_a_stopped_run_of_each_method_scores_and_resumes_as_it_did(method, tmp_p
     assert found == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_run_of_format_1_on_conversations_chats_and_resumes_as_it_did(tmp_path):
-    """It had BOS before its template, each turn alone, held-out rows, and copies of every prompt."""
+def test_a_run_of_format_1_on_conversations_chats_as_it_did_and_goes_on_with_todays_tokens(tmp_path, cli):
     shutil.copytree(Path(__file__).parent / "format-1/chat", tmp_path, dirs_exist_ok=True)
     run, expected = tmp_path / "run", json.loads((tmp_path / "expected.json").read_text())
-    found = {"text": bothways.load(run, device="cpu").generate("ab", chat=True, max_tokens=6).text}
-    resumed = bothways.train("acgpt", out=run, data=tmp_path / "chats.jsonl", resume=True, device="cpu")
-    assert found | {"loss": resumed.loss, "validation_loss": resumed.validation_loss} == pytest.approx(
-        expected, abs=1e-4
-    )
-    assert json.loads((run / "run.json").read_text())["format"] == 1
+    assert bothways.load(run, device="cpu").generate("ab", chat=True, max_tokens=6).text == expected["text"]
+    resumed = cli("train", "acgpt", "--out", run, "--data", tmp_path / "chats.jsonl", "--resume", "--json")
+    assert (resumed.records[0]["steps"], "today's tokens" in resumed.err) == (4, True)
+    engine = bothways.load(run)._engine
+    assert engine.chat().prompt(Conversation([{"role": "user", "content": "a"}]))[0] == engine.tokenizer.bos
+    assert engine.method.copy_prompt
+
+
+@pytest.fixture(params=["format-2", "format-3"])
+def stored(request, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / request.param, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def logprob(model):
+    return bothways.load(model, device="cpu").score("The dog ran", left_only=True).logprob
+
+
+def test_a_chat_run_and_its_export_open_and_it_resumes_as_it_would_have(stored):
+    text = bothways.load("chats", device="cpu").generate("Hi", chat=True, max_tokens=4).text
+    found = {"logprob": logprob("chats"), "text": text}
+    Path("other.jsonl").write_text(Path("chats.jsonl").read_text().replace("dog", "cat"))
+    with pytest.raises(bothways.BothwaysError, match="other text"):
+        bothways.train("acgpt", out="chats", data="other.jsonl", resume=True)
+    found["loss"] = bothways.train("acgpt", out="chats", data="chats.jsonl", resume=True).loss
+    assert found == pytest.approx(stored["chats"], abs=1e-3)
+    assert logprob("export") == pytest.approx(stored["export"], abs=1e-3)
+
+
+@pytest.mark.parametrize("stored", ["format-2"], indirect=True)
+def test_a_run_whose_tool_calls_were_dropped_goes_on_with_them_and_says_so(stored, cli):
+    assert logprob("calls") == pytest.approx(stored["calls"]["logprob"], abs=1e-3)
+    command = ("train", "acgpt", "--out", "calls", "--data", "calls.jsonl", "--resume", "--json", "--steps")
+    first, second = cli(*command, 3), cli(*command, 4)
+    assert ["today's tokens" in run.err for run in (first, second)] == [True, False]
+    assert second.records[0]["steps"] == 4
+
+
+def test_a_stopped_output_resumes(stored, cli, folder):
+    command = ("score", "-i", "texts.txt", "--lines", "--left-only", "-o", "scores.csv", "--resume", "-m")
+    cli(*command, folder).assert_refused("was begun with")
+    assert "Resuming after 1" in cli(*command, "model").err
+    assert [line["word"] for line in read_csv(Path("scores.csv"))] == Path("texts.txt").read_text().split()
+
+
+def test_a_stopped_comparison_ends_as_it_would_have(stored):
+    whole = json.loads(Path("results.json").read_text())
+    Path("out").mkdir()
+    Path("out/results.json").write_text(json.dumps(whole | {"runs": whole["runs"][:2]}))
+    bothways.compare("compare.toml", out="out", progress=False)
+    *kept, last = json.loads(Path("out/results.json").read_text())["runs"]
+    assert (kept, last["settings"]) == (whole["runs"][:2], whole["runs"][2]["settings"])
+    assert last["metrics"] == pytest.approx(whole["runs"][2]["metrics"], rel=1e-3)
+
+
+@pytest.mark.parametrize("stored", ["format-2"], indirect=True)
+def test_a_comparison_from_before_the_defaults_for_random_weights_does_without_them(stored):
+    old = json.loads(Path("results.json").read_text())
+    del old["scratch_defaults"]
+    Path("out").mkdir()
+    Path("out/results.json").write_text(json.dumps(old | {"runs": old["runs"][:2]}))
+    last = bothways.compare("compare.toml", out="out", progress=False).runs[-1]
+    assert (old["runs"][-1]["settings"]["complementary"], last["settings"]["complementary"]) == (True, False)

@@ -124,3 +124,22 @@ def test_an_adapter_keeps_the_revision_of_its_hub_base(hub, chat_folder, tmp_pat
     assert ModelCard.load(folder / "README.md").data.base_model == "lab/base"
     for name in (folder, "lab/adapter"):
         assert (bothways.load(name).method, logprob(name)) == ("causal", pytest.approx(expected, abs=1e-3))
+
+
+def test_a_public_repository_needs_public(trained, hub, tmp_path):
+    bothways.export(trained("causal"), tmp_path / "a", push="me/open", public=True)
+    with pytest.raises(BothwaysError, match=r"public repository.*--public"):
+        bothways.export(trained("causal"), tmp_path / "b", push="me/open")
+    assert (len(hub.models["me/open"]), (tmp_path / "b").exists()) == (1, False)
+    for name in "cd":
+        bothways.export(trained("causal"), tmp_path / name, push="me/closed")
+    assert len(hub.models["me/closed"]) == 2
+
+
+def test_the_files_go_into_a_folder_that_exists(trained, tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()  # as at a mount point
+    run, identity = trained("causal"), tmp_path.stat().st_ino
+    monkeypatch.chdir(tmp_path)
+    bothways.export(run, ".")
+    assert (tmp_path.stat().st_ino, [*tmp_path.glob(".*")]) == (identity, [])
+    assert logprob(".") == pytest.approx(logprob(run), abs=1e-4)

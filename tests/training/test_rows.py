@@ -8,7 +8,7 @@ from helpers import wrapped
 import bothways
 from bothways.config import TrainSettings
 from bothways.data.chat import Chat
-from bothways.data.lent import lending
+from bothways.data.sources import data_argument
 from bothways.report.progress import Reporter
 from bothways.training.rows import RowLoader, interleaved, shuffled_index, tokenise
 
@@ -33,9 +33,8 @@ def test_sources_take_turns_in_proportion_and_skip_no_row(weights):
 def texts(data, method, tmp_path, steps=None, **options):
     """Of the examples of some steps, by default an epoch's, and of those for validation."""
     tokenizer = chat_tokenizer()
-    with lending(data=data) as names:
-        settings = TrainSettings(**names, length=128, batch_size=1, **options)
-        corpus = tokenise(tmp_path, settings, Chat(wrapped(tokenizer)), Reporter(quiet=True), method)
+    settings = TrainSettings(data=data_argument("data", data), length=128, batch_size=1, **options)
+    corpus = tokenise(tmp_path, settings, Chat(wrapped(tokenizer)), Reporter(quiet=True), method)
     loader = RowLoader(tmp_path, settings, corpus)
     parts = (
         [row for step in range(steps or len(loader)) for row in loader.training(step, [0])],

@@ -102,8 +102,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (isinstance(error, MemoryError) or "memory" in str(error)):
             raise
         return _refuse(
-            "Out of memory; use a smaller model, lower --window, --effort, -n or --length, "
-            "or raise --accumulation."
+            "Out of memory; use a smaller model or --dtype bfloat16, lower --window, --effort, -n or "
+            "--length, or raise --accumulation."
         )
 
 

@@ -12,6 +12,7 @@ from bothways.config import (
     NOT_FOR_GRAPHS,
     SERVER_KEY_VARIABLE,
     AnnotateSettings,
+    AnswerSettings,
     CompareSettings,
     DecodingSettings,
     DoctorSettings,
@@ -104,15 +105,16 @@ def evaluate(
         ),
     ],
     *,
-    flags: Annotated[dict[str, Any], Given(TextTaskSettings, SearchSettings, DecodingSettings)],
+    flags: Annotated[
+        dict[str, Any], Given(TextTaskSettings, SearchSettings, AnswerSettings, DecodingSettings)
+    ],
     model: ModelSettings,
     proposer: ProposerName = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model on gaps, on running text, or on problems with answers."""
     from bothways.cli.launcher import Launch
-    from bothways.cli.output import print_result
-    from bothways.cli.pipeline import load_engine
+    from bothways.cli.output import load_engine, print_result
     from bothways.evaluation.infilling import GAP_TASKS
     from bothways.evaluation.registry import TEXT_TASKS, prepare_evaluation
     from bothways.report.progress import Reporter
@@ -190,7 +192,7 @@ def serve(
     proposer: ProposerName = None,
 ) -> None:
     """Keep a model loaded, for the playground, editors and programs."""
-    from bothways.cli.pipeline import load_engine
+    from bothways.cli.output import load_engine
     from bothways.report.progress import Reporter
     from bothways.server.guard import is_loopback, listening
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 from pydantic.fields import FieldInfo
 from typer import Option
 
+from bothways.config import InMemory
 from bothways.errors import BothwaysError
 from bothways.options import Flag, Settings, help_text, underscored, value_type
 
@@ -84,7 +85,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, text, dashed = value_type(field), help_text(field), name.replace("_", "-")
     if get_origin(kind) is tuple:
         kind, text = list[int] if get_args(kind)[0] is int else list[str], f"{text} May repeat."
-    elif get_origin(kind) is dict:
+    elif get_origin(kind) is dict or InMemory in get_args(kind):
         kind = str
     names = [spelling.replace("{}", dashed) for spelling in _flag(field).names or ("--{}",)]
     annotation = Annotated[kind | None, Option(*names, help=text)]  # type: ignore[valid-type]

@@ -1,14 +1,20 @@
 """The commands `fill`, `score` and `generate`."""
 
+import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Exit
 
 from bothways.cli.flags import Given, ProposerName, with_flags
 from bothways.config import (
+    FASTEST,
     FileSettings,
     FillColumns,
     FillSettings,
@@ -17,9 +23,12 @@ from bothways.config import (
     ScoreColumns,
     ScoreSettings,
 )
+from bothways.errors import BothwaysError
 
 if TYPE_CHECKING:
+    from bothways.data.files import InputFile
     from bothways.engine.engine import Engine
+    from bothways.tables.requests import TableTask
 
 GAP_FORMS = """\b
 ___                  any length, even part of a word
@@ -43,12 +52,11 @@ def fill(
     proposer: ProposerName = None,
 ) -> None:
     """Fill the gaps in a text, using what comes before and after them."""
-    from bothways.cli.pipeline import Pipeline
-    from bothways.inference.tables import FillTable
+    from bothways.tables.requests import FillTable
 
     if text is None and files.input is None and table.model_fields_set & {"prefix", "suffix"}:
         text = settings.gap or "___"
-    raise Exit(Pipeline(FillTable(files.column, settings, table), files, model, proposer).process(text))
+    _process(FillTable(files.column, settings, table), text, files, model, proposer)
 
 
 @with_flags
@@ -61,11 +69,13 @@ def score(
     model: ModelSettings,
 ) -> None:
     """Give each word's surprisal, from the left and from both sides."""
-    from bothways.cli.pipeline import Pipeline, output_formats
-    from bothways.inference.tables import score_table
+    from bothways.tables.requests import score_table
+    from bothways.tables.resume import output_format
 
-    task = score_table(files.column, settings, table, output_formats(files).values())
-    raise Exit(Pipeline(task, files, model).process(text))
+    formats = [
+        kind for kind in (_printed_format(files), files.output and output_format(files.output)) if kind
+    ]
+    _process(score_table(files.column, settings, table, formats), text, files, model)
 
 
 @with_flags
@@ -77,10 +87,9 @@ def generate(
     model: ModelSettings,
 ) -> None:
     """Continue a text or a conversation. A diffusion run generates several tokens in each forward pass."""
-    from bothways.cli.pipeline import Pipeline
     from bothways.data.conversation import CHAT_COLUMNS
-    from bothways.inference.tables import GenerateTable, Outcome
     from bothways.report.terminal import live_generation
+    from bothways.tables.requests import GenerateTable, Outcome
 
     files = files.replace(column=_chat_column(files) or files.column)
     settings = GenerateSettings.for_prompts(flags, {*files.column} <= {*CHAT_COLUMNS})
@@ -94,7 +103,84 @@ def generate(
 
     is_live = text not in (None, "-") and sys.stderr.isatty()
     task = (LiveGeneration if is_live else GenerateTable)(files.column, settings)
-    raise Exit(Pipeline(task, files, model, shows_progress=is_live).process(text))
+    _process(task, text, files, model.replace(dtype=model.dtype or FASTEST), shows_bar=not is_live)
+
+
+def _process(
+    task: "TableTask",
+    text: str | None,
+    files: FileSettings,
+    model: ModelSettings,
+    proposer: str | None = None,
+    shows_bar: bool = True,
+) -> None:
+    """Run the pipeline on what the flags name. Under a launcher, the other processes only work for it."""
+    from bothways.cli.launcher import Launch
+    from bothways.cli.output import load_engine
+    from bothways.report.progress import Reporter
+    from bothways.tables.pipeline import Pipeline
+    from bothways.tables.resume import OutputFile
+    from bothways.tables.write import writer_on
+
+    launch = Launch()
+    reporter = Reporter(quiet=launch.rank > 0)
+    with ExitStack() as stack:
+
+        def load() -> "Engine":
+            return load_engine(stack.enter_context(launch.joined(model)), reporter, proposer)
+
+        if launch.rank > 0:
+            launch.serve(partial(task.outcomes, load()))
+            return
+        given, kind = _input(task, text, files), _printed_format(files)
+        _refuse_overwriting(given, files.output)
+        file = None if files.output is None else OutputFile(files.output, files.resume)
+        printer = None if kind is None else partial(writer_on, sys.stdout, kind, task, header=[])
+        pipeline = Pipeline(task, load, reporter.say, reporter, launch.shared, shows_bar)
+        pipeline.process(given, printer, file)
+    raise Exit(1 if pipeline.failures else 0)
+
+
+def _printed_format(files: FileSettings) -> str | None:
+    if files.as_json or files.as_csv:
+        return "json" if files.as_json else "csv"
+    return "table" if files.output is None else None
+
+
+def _input(task: "TableTask", text: str | None, files: FileSettings) -> "str | InputFile":
+    """The text on the command line, the named file, or whatever is piped in."""
+    from bothways.data.files import InputFile
+    from bothways.data.text import STANDARD_INPUT
+
+    piped = InputFile(STANDARD_INPUT, task.needed, files.lines, files.format, files.encoding, files.sheet)
+    if text is not None and files.input is not None:
+        raise BothwaysError("There is both a text and --input", "give one of them")
+    if text is not None and text != STANDARD_INPUT:
+        if piped != InputFile():
+            raise BothwaysError("Column and file options need a file", "give it with --input")
+        return text
+    if text is None and files.input is None and sys.stdin.isatty():
+        raise BothwaysError("There is no input", "give a text in quotes, or a file with --input")
+    return piped if files.input is None else replace(piped, path=files.input)
+
+
+def _refuse_overwriting(given: "str | InputFile", output: Path | None) -> None:
+    """A shell's < and > can name a file too."""
+    source = None if isinstance(given, str) else _identity(sys.stdin if given.is_piped else Path(given.path))
+    printed, written = _identity(sys.stdout), output and _identity(output)
+    if source is not None and source in (printed, written):
+        name = output if source == written else "Standard output"
+        raise BothwaysError(f"{name} is the input too", "write the results to another file")
+    if written is not None and written == printed:
+        raise BothwaysError(f"{output} is standard output too", "drop --output or the redirection")
+
+
+def _identity(file: Path | TextIO) -> tuple[int, int] | None:
+    """None unless it is a plain file that exists."""
+    with suppress(OSError, ValueError):
+        found = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
+        return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None
+    return None
 
 
 def _chat_column(files: FileSettings) -> str | None:

@@ -57,7 +57,7 @@ def attention(
     as_json: Json = False,
 ) -> None:
     """Draw where models attend when they predict an effect, with its causes marked."""
-    from bothways.cli.pipeline import load_engine
+    from bothways.cli.output import load_engine
     from bothways.evaluation.subject import graph_passages
 
     _check_output(output)
@@ -109,7 +109,7 @@ def perturbation(
     as_json: Json = False,
 ) -> None:
     """Measure how the effect of changing one token decays with distance, beside two controls."""
-    from bothways.cli.pipeline import load_engine
+    from bothways.cli.output import load_engine
     from bothways.data.files import InputFile, open_rows
     from bothways.report.progress import Reporter
 
@@ -139,8 +139,8 @@ def _check_output(output: Path | None) -> None:
 def _present(kind: str, found: dict[str, Any], output: Path | None, as_json: bool) -> None:
     from rich.console import Console
 
-    from bothways.cli.output import json_line
     from bothways.report.inspection import PLOTS, TABLES
+    from bothways.report.text import json_line
 
     if as_json:
         print(json_line(found), end="")

@@ -16,10 +16,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bothways import limits, storage
-from bothways.config import AnnotateSettings
+from bothways.config import AnnotateSettings, DataName
 from bothways.data.conversation import Conversation
 from bothways.data.corpus import Corpus
 from bothways.errors import BothwaysError, RowFailedError, attempt
+from bothways.fingerprint import Fingerprint
 from bothways.graphs.graph import Graph, Interval
 from bothways.graphs.rules import CALCULATION, RULES
 from bothways.graphs.stored import FORMAT, read_graph, stored_graph
@@ -266,7 +267,7 @@ def _matched(edges: Edges, others: Edges) -> int:
 
 
 def annotate_corpus(
-    data: str, path: Path, options: dict[str, Any], progress: bool, asks_again: bool = True
+    data: DataName, path: Path, options: dict[str, Any], progress: bool, asks_again: bool = True
 ) -> AnnotateResult:
     """`asks_again` is about the rows whose reply was cut off or refused before."""
     refuse_unknown(options, AnnotateSettings.options(), "`bothways annotate --help` lists them")
@@ -276,11 +277,12 @@ def annotate_corpus(
         raise BothwaysError(
             f"Cannot write the sample to {sample}", "name a new .csv file in a folder that exists"
         )
-    corpus = Corpus(settings, warn=reporter.say)
+    corpus = Corpus(settings)
     rows = _rows(corpus, settings)
     with locked_output(path):
         labeller, label = choose_labeller(settings)
         graph_file = GraphFile(path, labeller)
+        _check_same_responses(rows, graph_file, path)
         final = {
             key for key, entry in graph_file.entries.items() if not (asks_again and "unfinished" in entry)
         }
@@ -318,6 +320,17 @@ def annotate_corpus(
         cost=None if uncounted else settings.cost(*tokens),
         agreement=agreement(entries, rule_graphs) if settings.against else None,
     )
+
+
+def _check_same_responses(rows: list[AnnotationRow], graph_file: GraphFile, path: Path) -> None:
+    """A graph's offsets are into its response, with or without the calculator's notes."""
+    for row in rows:
+        stored = graph_file.entries.get(row.identity, {}).get("response")
+        if stored in (row.original, CALCULATION.sub("", row.original)):
+            now, before = (
+                Fingerprint({"calculator notes": text == row.original}) for text in (row.response, stored)
+            )
+            now.require_same(before, f"{path} was labelled", "repeat its --against, or name a new --output")
 
 
 def _rows(corpus: Corpus, settings: AnnotateSettings) -> list[AnnotationRow]:

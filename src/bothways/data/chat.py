@@ -10,18 +10,25 @@ from operator import eq
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bothways.data.conversation import Conversation
+from bothways.data.conversation import ROLES, Conversation, Message
 from bothways.data.passages import Passage
 from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt, first_line, suggest
 from bothways.graphs.graph import Graph
+from bothways.runs import RunRecord
 
 if TYPE_CHECKING:
     from bothways.model.tokenizer import Encoding, Tokenizer
 
 # For a model that has no template of its own.
 PLAIN_TEMPLATE = (
-    "{{ BOS }}{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ BOS }}{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role | capitalize }}: "
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>{{ (call.function or call) | tojson }}</tool_call>"
+    "{% endfor %}"
     "{% if message.role == 'assistant' %}{{ EOS }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
@@ -46,6 +53,13 @@ def prompt_and_response(tokenizer: "Tokenizer", passage: Passage) -> tuple[list[
     """With no template. The response ends with the end-of-text token."""
     prompt = passage.prompt or ""
     return split_tokens(tokenizer, prompt, separator(prompt, passage.text) + passage.text, tokenizer.eos)
+
+
+def given_text(tokenizer: "Tokenizer", passage: Passage) -> str:
+    """The prompt without any end of it, such as a space, that shares a token with the response."""
+    prompt = passage.prompt or ""
+    encoding = tokenizer.encode(prompt + separator(prompt, passage.text) + passage.text)
+    return prompt[: max((end for end in encoding.ends if end <= len(prompt)), default=0)]
 
 
 def graph_on_tokens(tokenizer: "Tokenizer", passage: Passage) -> Graph | None:
@@ -92,9 +106,13 @@ class Chat:
     """A tokenizer with a chat template, which is its own unless one is given, and the template's keywords."""
 
     def __init__(
-        self, tokenizer: "Tokenizer", template: str | None = None, keywords: Mapping[str, Any] | None = None
+        self,
+        tokenizer: "Tokenizer",
+        template: str | None = None,
+        keywords: Mapping[str, Any] | None = None,
+        adds_bos: bool = False,
     ) -> None:
-        self.tokenizer, self._keywords = tokenizer, dict(keywords or {})
+        self.tokenizer, self._keywords, self._adds_bos = tokenizer, dict(keywords or {}), adds_bos
         self.template = template or tokenizer.pretrained.chat_template or self._plain_template()
         self._words = {*re.findall(r"\w+", str(self.template))}
         if unknown := [name for name in self._keywords if name not in self._words]:
@@ -102,6 +120,20 @@ class Chat:
                 f"The chat template has no keyword {unknown[0]!r}{suggest(unknown[0], self._words)}",
                 "drop it from --chat-template-kwargs",
             )
+
+    @classmethod
+    def of_run(
+        cls,
+        tokenizer: "Tokenizer",
+        record: RunRecord | None,
+        template: str | None = None,
+        keywords: Mapping[str, Any] | None = None,
+    ) -> "Chat":
+        """A run chats as it was trained to, apart from what is given here."""
+        if template is not None or record is None:
+            return cls(tokenizer, template and read_template(template), keywords)
+        stored = record.settings.get("chat_template_kwargs") or {}
+        return cls(tokenizer, None, {**stored, **(keywords or {})}, record.bos_before_chat)
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -133,7 +165,7 @@ class Chat:
             raise BothwaysError(
                 f"The chat template cannot render {left_out[0]}", "drop that, or give another --chat-template"
             )
-        return self.tokenizer.encode_rendered(text, restore).tokens
+        return self._encoded(text, restore).tokens
 
     def turns(self, passage: Passage) -> Iterator[Turn]:
         """Each answer as the last message, which is how the model meets it when it generates."""
@@ -142,18 +174,29 @@ class Chat:
         for at in (answers := masked.answers):
             so_far = masked.up_to(at + 1)
             opening = self.render(masked.up_to(at), True)
-            prompt = self.tokenizer.encode_rendered(opening, restore).tokens
-            whole = self.tokenizer.encode_rendered(text := self.render(so_far, False), restore)
+            prompt = self._encoded(opening, restore).tokens
+            whole = self._encoded(text := self.render(so_far, False), restore)
             given = sum(takewhile(bool, map(eq, prompt, whole.tokens)))
             if not 0 < given < len(whole.tokens):
                 raise BothwaysError("The chat template drops the answer", "give another --chat-template")
             graph = passage.graph if at == answers[-1] else None
             graph = graph and _graph_in(graph, so_far, text, whole)
             left_out = self._left_out(so_far, range(since, at + 1), is_history=False)
-            left_out += ("concepts of a graph",) * (at == answers[-1] and bool(passage.graph) and not graph)
+            left_out += self._unknown_roles(so_far.messages[since:])
             tokens = whole.tokens[:given] + self._closed(whole.tokens[given:])
             yield Turn(tokens, given, tokens[-1], left_out, graph, text.startswith(opening))
             since = at + 1
+
+    def _encoded(self, text: str, restore: Mapping[int, int]) -> "Encoding":
+        encoding, bos = self.tokenizer.encode_rendered(text, restore), self.tokenizer.bos
+        if not self._adds_bos or encoding.tokens[:1] == [bos]:
+            return encoding
+        return type(encoding)([bos, *encoding.tokens], [0, *encoding.starts], [0, *encoding.ends])
+
+    def _unknown_roles(self, messages: list[Message]) -> tuple[str, ...]:
+        """Many templates write out any role at all, but what it says would not be learned."""
+        roles = dict.fromkeys(message["role"] for message in messages)
+        return tuple(f"the role {role!r}" for role in roles if role not in (*ROLES, *self._words))
 
     def _closed(self, answer: list[int]) -> list[int]:
         """Up to the token that stops generation. What follows it would never be generated."""

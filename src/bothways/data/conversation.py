@@ -14,8 +14,15 @@ Message = dict[str, Any]
 
 CHAT_COLUMNS = ("messages", "conversations")
 SYSTEM_COLUMNS = ("system", "system_prompt")
+CALL_KEYS = ("tool_calls", "function_call")
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+TOOL_COLUMNS = ("tools", "functions")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+OTHER_NAMES_OF_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
 NOT_MESSAGES = 'The conversation is not a list of {"role", "content"} texts', "make it one"
 
 
@@ -58,8 +65,9 @@ class Conversation:
 
 
 def read_conversation(messages: list[Message], fields: Mapping[str, Any]) -> Conversation:
-    """Those messages, with the system message, tools and template keywords among a row's other fields."""
-    tools, keywords = (_unpacked(_cell(fields, name)) for name in ("tools", "chat_template_kwargs"))
+    """Those messages, with the history, system message, tools and template keywords of a row."""
+    tools = next(filter(None, (_unpacked(_cell(fields, name)) for name in TOOL_COLUMNS)), None)
+    keywords = _unpacked(_cell(fields, "chat_template_kwargs"))
     if isinstance(tools, list):
         tools = [*map(_unpacked, tools)]
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
@@ -68,6 +76,10 @@ def read_conversation(messages: list[Message], fields: Mapping[str, Any]) -> Con
         raise BothwaysError("chat_template_kwargs is not a JSON object", "make it one")
     if not messages:
         raise BothwaysError("The conversation has no messages", "add one")
+    if documents := _unpacked(_cell(fields, "documents")):  # which a template may quote from
+        keywords = {"documents": documents} | (keywords or {})
+    start = 1 if messages[0]["role"] == "system" else 0
+    messages = [*messages[:start], *_history(fields), *messages[start:]]
     conversation = Conversation(messages, tools or None, keywords or {})
     for system in (_cell(fields, name) for name in SYSTEM_COLUMNS):
         if system is not None and not isinstance(system, str):
@@ -102,7 +114,9 @@ def is_message_list(value: Any) -> bool:
 
 def needs_template(fields: Mapping[str, Any]) -> bool:
     """Whether a prompt's row has fields that only a chat template can place."""
-    return any(_cell(fields, name) for name in (*SYSTEM_COLUMNS, "tools", "reasoning_content"))
+    if any(_cell(fields, name) for name in (*SYSTEM_COLUMNS, "reasoning_content")):
+        return True
+    return any(_unpacked(_cell(fields, name)) for name in (*TOOL_COLUMNS, "history"))
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -134,24 +148,50 @@ def clean(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
+def _history(fields: Mapping[str, Any]) -> list[Message]:
+    """Alpaca's earlier turns are pairs of a prompt and its response. Messages are taken too."""
+    history = _unpacked(plain(_cell(fields, "history"))) or []
+    if is_message_list(history):
+        return read_messages(history)
+    pairs: list[Any] = [*map(plain, history)] if isinstance(history, list | tuple) else [None]
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise BothwaysError("The history is not a list of [prompt, response] pairs", "make it one")
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return read_messages([{"role": role, "content": text} for role, text in turns])
+
+
 def _message(written: Mapping[str, Any]) -> Message:
     message = {SHAREGPT_KEYS.get(key, key): value for key, value in written.items() if value is not None}
-    if "content" not in written and not message.keys() & {"content", "tool_calls", "reasoning_content"}:
+    if "content" not in written and not message.keys() & {"content", "reasoning_content", *CALL_KEYS}:
         raise BothwaysError(*NOT_MESSAGES)
     role, content = message["role"].strip().lower(), message.get("content", "")
+    if role == "function_call":  # ShareGPT's turn holds the call as its text
+        message["function_call"], content = content, ""
+    role = OTHER_NAMES_OF_ROLES.get(role, role)
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
         content = "".join(part["text"] for part in content)
     if message.get("weight", 1) not in (0, 1):
         raise BothwaysError(f"A message has the weight {message['weight']!r}", "use 0 or 1")
-    if calls := _unpacked(message.pop("tool_calls", None)):
+    calls = _unpacked(message.pop("tool_calls", None)) or []
+    calls = [*calls, *_as_tool_calls(message.pop("function_call", None))]
+    if calls:
         message["tool_calls"] = [*map(_tool_call, calls)]
-    return message | {"role": SHAREGPT_ROLES.get(role, role), "content": clean(content)}
+    return message | {"role": role, "content": clean(content)}
 
 
 def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _as_tool_calls(function_call: Any) -> list[dict[str, Any]]:
+    """The older form names one function, or a list of them."""
+    functions = _unpacked(function_call) or []
+    if isinstance(functions, str):
+        raise BothwaysError("A function call is not JSON", 'write it like {"name": "...", "arguments": {}}')
+    functions = [functions] if isinstance(functions, Mapping) else functions
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,27 +1,25 @@
 """Opening any supported file as a stream of rows."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from queue import Queue
-from threading import Thread
-from typing import TypeVar
+from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from bothways import limits
 from bothways.config import FileFormat
-from bothways.data.binary import parquet_table, sheet_lines
+from bothways.data.delimited import Numbered, header_in, table_rows
 from bothways.data.jsonl import is_json_object, json_rows
-from bothways.data.lent import is_lent, lent_rows
-from bothways.data.rows import Row
-from bothways.data.tables import Numbered, header_in, table_rows
+from bothways.data.rows import EmptyFileError, Row, check_columns, numbered
 from bothways.data.text import STANDARD_INPUT, TextFile
-from bothways.errors import BothwaysError, attempt
+from bothways.data.workbook import workbook_rows
+from bothways.errors import BothwaysError, first_line
 
-T = TypeVar("T")
-
+PARQUET_ROWS_AT_ONCE = 256
 CODE_FENCE = re.compile(r"```\w*\s*")
 FORMATS: dict[str, FileFormat] = {
     ".txt": "text",
@@ -35,9 +33,6 @@ FORMATS: dict[str, FileFormat] = {
     ".xlsm": "xlsx",
     ".parquet": "parquet",
 }
-# The engine runs dry at the end of each batch, so a batch is many times what it runs at once.
-BATCH_ROWS = 4096
-BATCH_CHARACTERS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,10 @@ class InputFile:
     encoding: str | None = None
     sheet: str | None = None
 
+    @property
+    def is_piped(self) -> bool:
+        return self.path == STANDARD_INPUT
+
 
 @dataclass(frozen=True)
 class RowStream:
@@ -57,15 +56,15 @@ class RowStream:
 
 
 @contextmanager
-def open_rows(source: InputFile, warn: Callable[[str], None] = lambda _: None) -> Iterator[RowStream]:
+def open_rows(source: InputFile) -> Iterator[RowStream]:
     """Whatever is wrong with the file as a whole is raised here, before the first row is used."""
     named = source.format or FORMATS.get(extension(source.path))
     if source.sheet is not None and named != "xlsx":
         raise BothwaysError("Only a workbook has sheets", "drop --sheet")
     if named in ("xlsx", "parquet"):
-        yield RowStream(named, _binary_rows(source, named, warn))
+        yield RowStream(named, _binary_rows(source, named))
         return
-    with TextFile(source.path, source.encoding, warn) as file:
+    with TextFile(source.path, source.encoding) as file:
         lines: Numbered = enumerate(file, 1)
         head = []
         for entry in lines:
@@ -73,7 +72,7 @@ def open_rows(source: InputFile, warn: Callable[[str], None] = lambda _: None) -
             if entry[1].strip():
                 break
         else:
-            raise BothwaysError(f"{file.name} is empty", "give at least one text")
+            raise EmptyFileError(f"{file.name} is empty", "give at least one text")
         lines = chain(head, lines)
 
         kind = source.format or _format_of(source, head[-1][1])
@@ -86,7 +85,7 @@ def open_rows(source: InputFile, warn: Callable[[str], None] = lambda _: None) -
         if kind == "jsonl":
             rows = json_rows(file.name, lines, source.columns)
         elif kind != "text":
-            rows = table_rows(file.name, lines, source.columns, "," if kind == "csv" else "\t", warn)
+            rows = table_rows(file.name, lines, source.columns, "," if kind == "csv" else "\t")
         elif source.columns != ("text",):
             raise BothwaysError(
                 f"{file.name} is plain text and has no columns", "use CSV or JSONL, or name its --format"
@@ -96,45 +95,51 @@ def open_rows(source: InputFile, warn: Callable[[str], None] = lambda _: None) -
         yield RowStream(kind, rows)
 
 
-def _binary_rows(source: InputFile, kind: FileFormat, warn: Callable[[str], None]) -> Iterator[Row]:
-    if source.path == STANDARD_INPUT:
+def _binary_rows(source: InputFile, kind: FileFormat) -> Iterator[Row]:
+    if source.is_piped:
         raise BothwaysError(f"A pipe cannot carry {kind}", "name the file with --input")
     if source.by_line or source.encoding is not None:
         raise BothwaysError(f"{source.path} is not a text file", "drop --lines and --encoding")
     if kind == "parquet":
-        return parquet_table(source.path, source.columns)
-    return table_rows(source.path, sheet_lines(source.path, source.sheet, warn), source.columns, ",", warn)
+        return _parquet_table(source.path, source.columns)
+    return workbook_rows(source.path, source.sheet, source.columns)
 
 
-def count_rows(source: InputFile) -> int | None:
-    """For a progress bar. None if the source cannot be read twice, or not quickly."""
-    path = Path(source.path)
-    if source.path == STANDARD_INPUT or not path.is_file() or path.stat().st_size > 20_000_000:
-        return None
+def parquet_rows(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowException
+    from pyarrow.parquet import ParquetFile
+
     try:
-        with open_rows(source) as opened:
-            return sum(1 for _ in opened.rows)
-    except BothwaysError:
-        return None  # the real pass will report it, after the rows that come before the damage
+        with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
+            yield from numbered(map(without_padding, rows))
+    except (ArrowException, OSError, ValueError, OverflowError) as error:
+        raise BothwaysError(
+            f"{path} is not a whole Parquet file ({first_line(error)})", "check the path, or get a whole copy"
+        ) from None
 
 
-def read_tables(
-    data: str, columns: tuple[str, ...], read: Callable[[Row], T], pattern: str = "*"
-) -> Iterator[tuple[str, T | BothwaysError]]:
-    """Read each row of a table, or of a folder's tables. Yield its place, and the result or the error."""
-    if is_lent(data):
-        yield from ((f"{data} {row.place}", attempt(read, row)) for row in lent_rows(data, "test"))
-        return
-    paths = [Path(data).expanduser()]
-    if paths[0].is_dir():
-        paths = [
-            path
-            for path in sorted(paths[0].glob(pattern))
-            if FORMATS.get(extension(path.name), "text") != "text"
-        ]
-    for path in paths:
-        with open_rows(InputFile(str(path), columns)) as source:
-            yield from ((f"{path.name} {row.place}", attempt(read, row)) for row in source.rows)
+def _parquet_table(path: str, columns: Sequence[str]) -> Iterator[Row]:
+    """Its rows with only such values as JSON has, since they are written out again beside the results."""
+    rows = parquet_rows(Path(path))
+    if (first := next(rows, None)) is None:
+        raise EmptyFileError(f"{path} is empty", "give at least one row")
+    check_columns(path, columns, [*first.fields])
+    return numbered(
+        to_jsonable_python(row.fields, inf_nan_mode="null", bytes_mode="base64", fallback=str)
+        for row in chain([first], rows)
+    )
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every object in a column the keys of all the others, with null values."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(one) for key, one in value.items() if one is not None or key == "content"}
+        return [*map(stripped, value)] if isinstance(value, list) else value
+
+    return {name: stripped(cell) for name, cell in row.items()}
 
 
 def extension(path: str) -> str:
@@ -176,34 +181,3 @@ def _document(name: str, lines: Numbered) -> Row:
                 "split it, or read one text a line with --lines",
             )
     return Row(1, 1, {"text": "".join(parts)})
-
-
-def batches(rows: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
-    """Whatever rows have arrived, a bounded number at a time. A read error comes after the rows before it."""
-    arrived: Queue[T | Exception | None] = Queue(BATCH_ROWS)
-
-    def read() -> None:
-        try:
-            size = 0
-            for row in rows:
-                arrived.put(row)
-                if (size := size + characters(row)) > BATCH_CHARACTERS:
-                    arrived.join()
-                    size = 0
-            arrived.put(None)
-        except Exception as error:
-            arrived.put(error)
-
-    Thread(target=read, daemon=True).start()
-    while True:
-        batch = []
-        while (entry := arrived.get()) is not None and not isinstance(entry, Exception):
-            batch.append(entry)
-            arrived.task_done()
-            if arrived.empty() or len(batch) == BATCH_ROWS:
-                break
-        yield batch
-        if entry is None:
-            return
-        if isinstance(entry, Exception):
-            raise entry

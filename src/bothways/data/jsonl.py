@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from bothways.data.rows import Row, find_column, missing_column
-from bothways.data.tables import Numbered
-from bothways.data.text import LONGEST_LINE
+from bothways import limits
+from bothways.data.delimited import Numbered
+from bothways.data.rows import EmptyFileError, Row, find_column, missing_column
 from bothways.errors import BothwaysError
 
 ROWS_TO_SHOW_A_COLUMN = 50
-LONGEST_ARRAY = 8 * LONGEST_LINE
+LONGEST_ARRAY = 8 * limits.LINE_CHARACTERS
 
 
 def json_rows(source: str, lines: Numbered, columns: Sequence[str]) -> Iterator[Row]:
@@ -28,7 +28,7 @@ def json_rows(source: str, lines: Numbered, columns: Sequence[str]) -> Iterator[
         if not (absent := [column for column in absent if find_column(column, names) is None]):
             return chain(head, rows)
     if not head:
-        raise BothwaysError(f"{source} is empty", "give one JSON object a line")
+        raise EmptyFileError(f"{source} is empty", "give one JSON object a line")
     if all(row.problem for row in head):
         raise BothwaysError(
             f"{source} is not JSONL", "give one JSON object a line, or name its format with --format"
@@ -69,7 +69,7 @@ def _values(source: str, lines: Numbered) -> Iterator[tuple[int, str, Any]]:
             return
         is_first = False
         while text == "{" or (text.startswith("{\n") and not text.endswith(("\n}", "\n},"))):
-            if (entry := next(lines, None)) is None or len(text) > LONGEST_LINE:
+            if (entry := next(lines, None)) is None or len(text) > limits.LINE_CHARACTERS:
                 break
             if entry[1].startswith("{"):  # the next object has begun, so this one is broken
                 unread.append(entry)

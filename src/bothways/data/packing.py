@@ -68,11 +68,16 @@ def packed_rows(pieces: Iterable[Tokenised], length: int) -> Iterator[list[Chunk
         yield row
 
 
-def windows(passages: Iterable[Passage], chat: Chat, length: int, skip_log: SkipLog) -> Iterator[Chunk]:
-    """For measuring: each document is cut from its own start, and only its text is predicted."""
+def windows(
+    passages: Iterable[Passage], chat: Chat, length: int, skip_log: SkipLog, example_length: int | None = None
+) -> Iterator[Chunk]:
+    """For measuring: each document is cut from its own start, and only its text is predicted.
+
+    A prompt and its response may be as long as `example_length`, if that is given.
+    """
     pending: list[int] = []
     opens = True
-    for piece in PassageTokenizer(chat, length, skip_log, with_ends=False).pieces(passages):
+    for piece in PassageTokenizer(chat, example_length or length, skip_log, with_ends=False).pieces(passages):
         if piece.begins:
             if pending:
                 yield Chunk(pending, opens=opens)
@@ -95,6 +100,8 @@ class PassageTokenizer:
     skip_log: SkipLog
     with_ends: bool = True  # whether the end of a document is a token to predict
     joins_turns: bool = False
+    may_cut: bool = True  # whether an example that is longer than `length` is cut, or refused
+    may_leave_out: bool = False  # the same, for what the chat template cannot render
     conversations: int = 0  # how many it has met, and how many prompts without a template
     plain_prompts: int = 0
 
@@ -128,6 +135,8 @@ class PassageTokenizer:
                 prompt, response = prompt_and_response(tokenizer, passage)
                 chunks = [Chunk(prompt + response, len(prompt), graph=graph_on_tokens(tokenizer, passage))]
         except BothwaysError as error:
+            if not self.may_leave_out:
+                raise BothwaysError(f"{passage.place}: {error}") from None
             self.skip_log.add("Rows skipped", f"{passage.place}: {error}")
             return []
         return [fitted for chunk in chunks if (fitted := self._fitted(chunk, passage.place))]
@@ -136,10 +145,17 @@ class PassageTokenizer:
         """Turns share an example only where that gives each answer the very tokens that it has alone."""
         chunks: list[Chunk] = []
         for turn in self.chat.turns(passage):
+            if turn.left_out and not self.may_leave_out:
+                raise BothwaysError(
+                    f"The chat template cannot render {turn.left_out[0]}",
+                    "change that in the data, or give another --chat-template",
+                )
             for name in turn.left_out:
-                self.skip_log.add(f"Turns whose {name} the chat template cannot render", f"{passage.place}.")
+                self.skip_log.add(
+                    f"Turns without {name}, which the chat template cannot render", f"{passage.place}."
+                )
             if not turn.is_as_prompted:
-                what = "Turns that the chat template opens otherwise when it generates"
+                what = "Turns that the chat template starts differently in training and in generation"
                 self.skip_log.add(what, f"{passage.place}. It may expect reasoning, or a keyword.")
             (bos, *tokens), prompt = turn.tokens, turn.prompt - 1
             chunk = Chunk(tokens, prompt, graph=turn.graph, bos=bos, eos=turn.end)
@@ -151,11 +167,18 @@ class PassageTokenizer:
             chunks.append(chunk)
             if prompt >= self.length:  # as will all later ones
                 break
+        if passage.graph and not any(chunk.graph for chunk in chunks):
+            self.skip_log.name("Graphs not used", f"{passage.place}: The chat template rewrites a concept.")
         return chunks
 
     def _fitted(self, chunk: Chunk, place: str) -> Chunk | None:
         tokens, length = chunk.tokens if self.with_ends else chunk.tokens[:-1], self.length
         too_long = f"{place} has {len(tokens):,} tokens; raise --length from {length:,}."
+        if len(tokens) > length and not self.may_cut:
+            raise BothwaysError(
+                f"{place} has {len(tokens):,} tokens, and there is room for {length:,}",
+                f"shorten it, use a model with a longer context, or give --length {length} to cut it short",
+            )
         if len(tokens) > length:
             what = "cut short" if chunk.prompt < length else "skipped, as the prompt fills the row"
             self.skip_log.add(f"Examples {what}", too_long)
@@ -181,6 +204,7 @@ class Totals:
     checksum: int = 0
     graphs: int = 0
     graphs_checksum: int = 0
+    longest_response: int = 0
 
 
 class RowStore:
@@ -203,6 +227,10 @@ class RowStore:
                 numbers, graphs, turns = array("i"), array("i"), array("i")
                 for at, chunk in enumerate(row):
                     numbers.extend([len(chunk.tokens), chunk.prompt, *chunk.tokens])
+                    if chunk.prompt:
+                        totals.longest_response = max(
+                            totals.longest_response, len(chunk.tokens) - chunk.prompt
+                        )
                     if chunk.graph:
                         graph = chunk.graph.flat()
                         graphs.extend([-len(graph), at, *graph])

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bothways.config import DataSettings
 from bothways.data.conversation import (
@@ -37,6 +37,8 @@ SHAPES: list[Shape] = [
     ("question", "answer"),
     ("input", "target"),
 ]
+# For the column of a prompt, those that hold the rest of it, such as the passage that it asks about.
+DETAILS = {"instruction": ("input", "context"), "question": ("context",)}
 NO_ANSWER = "The conversation has no answer to learn", 'add a message with "role": "assistant"'
 
 
@@ -54,15 +56,16 @@ class Passage:
     place: str = ""
     graph: Graph | None = None
     conversation: Conversation | None = None
+    row: Row | None = field(default=None, compare=False, repr=False)  # that held a prompt or a conversation
 
     @classmethod
-    def of_conversation(cls, conversation: Conversation, place: str = "") -> "Passage":
+    def of_conversation(cls, conversation: Conversation) -> "Passage":
         answers = [conversation.messages[at] for at in conversation.answers]
         if not any(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
             raise BothwaysError(*NO_ANSWER)
         earlier = conversation.messages[: conversation.answers[-1]]
         prompt = "\n".join(message["content"] for message in earlier)
-        return cls(answers[-1]["content"], prompt, place=place, conversation=conversation)
+        return cls(answers[-1]["content"], prompt, conversation=conversation)
 
     @property
     def whole_text(self) -> str:
@@ -155,25 +158,24 @@ def passages_in(row: Row, shape: Shape, separator: str | None, place: str, chat:
     """Raises if the row cannot be used, before any of it has been. `chat` makes any prompt a message."""
     values = [*map(row.cell, shape)]
     has_messages = any(isinstance(value, list) for value in values)
-    if len(shape) == 1 and (has_messages or shape[0] in CHAT_COLUMNS):
-        return [Passage.of_conversation(read_conversation(read_messages(values[0]), row.fields), place)]
-    if len(shape) == 2 and (has_messages or chat or needs_template(row.fields)):
-        prompt, response = values if has_messages else _pair(row, shape)
-        return [Passage.of_conversation(exchange(prompt, response, row.fields), place)]
-    return plain_passages(row, shape, separator, place)
-
-
-def plain_passages(row: Row, shape: Shape, separator: str | None, place: str) -> list[Passage]:
-    if len(shape) == 1:
+    if len(shape) == 1 and not (has_messages or shape[0] in CHAT_COLUMNS):
         return list(passages_of([clean(row.text(shape[0]))], separator, place))
-    prompt, response = _pair(row, shape)
-    return [Passage(response, prompt, place=place)]
+    if len(shape) == 1:
+        passage = Passage.of_conversation(read_conversation(read_messages(values[0]), row.fields))
+    else:
+        prompt, response = values if has_messages else _pair(row, shape)
+        if has_messages or chat or needs_template(row.fields):
+            passage = Passage.of_conversation(exchange(prompt, response, row.fields))
+        else:
+            passage = Passage(response, prompt)
+    return [replace(passage, place=place, row=row)]
 
 
 def _pair(row: Row, shape: Shape) -> tuple[str, str]:
     prompt, response = (clean(row.word(column)) for column in shape)
-    if shape[0] == "instruction" and (detail := row.optional_text("input")).strip():
-        prompt += "\n\n" + clean(detail)
+    for detail in map(row.optional_text, DETAILS.get(shape[0], ())):
+        if detail.strip():
+            prompt += "\n\n" + clean(detail)
     if not response.strip():
         raise BothwaysError(f"The {shape[1]!r} field is empty", "fill it in")
     return prompt, response

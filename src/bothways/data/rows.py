@@ -1,11 +1,14 @@
-"""One input of a file, and finding a column by the name that a user gave."""
+"""One input of a table, the header above it, and finding a column by the name that a user gave."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from bothways.errors import BothwaysError, suggest
+
+TITLE_ROWS = 20  # how far down a header may be
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Row:
     problem: BothwaysError | None = None  # why it could not be read
     raw: str = ""  # what stood there instead
     is_ragged: bool = False  # other rows of its file may have fields that it lacks
+    unreadable: dict[str, BothwaysError] = field(default_factory=dict)  # cells that cannot be an input
 
     @property
     def place(self) -> str:
@@ -25,15 +29,15 @@ class Row:
         """None if the row lacks it."""
         if self.problem is not None:
             raise self.problem
-        return self.fields.get(find_column(column, self.fields) or column)
+        name = find_column(column, self.fields) or column
+        if name in self.unreadable:
+            raise self.unreadable[name]
+        return self.fields.get(name)
 
     def text(self, column: str) -> str:
-        if self.problem is not None:
-            raise self.problem
-        name = find_column(column, self.fields)
-        if name is None:
+        value = self.cell(column)
+        if value is None and find_column(column, self.fields) is None:
             raise BothwaysError(f"The row has no {column!r} field", "add it")
-        value = self.fields[name]
         if not isinstance(value, str):
             raise BothwaysError(
                 f"The {column!r} field is {_json_type(value)}, not text", "give a quoted string"
@@ -48,7 +52,7 @@ class Row:
 
     def word(self, column: str) -> str:
         """A short field. JSON may hold one as a number."""
-        value = self.fields.get(find_column(column, self.fields) or column)
+        value = self.cell(column)
         return str(value) if type(value) in (int, float) else self.text(column)
 
     def label(self, column: str) -> str:
@@ -57,7 +61,7 @@ class Row:
 
     def labels(self, column: str) -> list[str]:
         """A field that holds one label, a list of them, or nothing."""
-        value = self.fields.get(find_column(column, self.fields) or column)
+        value = self.cell(column)
         cells = value if isinstance(value, list) else [] if value is None else [value]
         return [label for cell in cells if (label := Row(0, 0, {column: cell}).label(column))]
 
@@ -69,8 +73,30 @@ class Row:
 
     def optional_text(self, column: str) -> str:
         """A field that may be missing or null, as an item's context often is."""
-        name = find_column(column, self.fields)
-        return "" if name is None or self.fields[name] is None else self.text(column)
+        return "" if self.cell(column) is None else self.text(column)
+
+
+def numbered(records: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    return (Row(number, number, fields) for number, fields in enumerate(records, 1))
+
+
+def fields_under(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    """A cell whose column has no name of its own is named by its place."""
+    fields: dict[str, str] = {}
+    for place, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
+        if name or cell:  # spreadsheets pad a table with empty, nameless columns
+            fields[name if name and name not in fields else f"{name or 'column'}_{place}"] = cell
+    return fields
+
+
+def is_title_above(first: Sequence[str], names: Sequence[str]) -> bool:
+    """A row may hold a column's name as a value. Under a first row as full as itself, it is no header."""
+    return sum(map(bool, first)) < max(2, sum(map(bool, names)))
+
+
+def is_header_again(names: Sequence[str], cells: Sequence[str]) -> bool:
+    """As where two files were joined."""
+    return len(cells) > 1 and [cell.strip().lstrip("\ufeff") for cell in cells] == list(names)
 
 
 def find_column(wanted: str, names: Iterable[str]) -> str | None:
@@ -79,6 +105,10 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
     if wanted in names:
         return wanted
     return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
+
+
+class EmptyFileError(BothwaysError):
+    pass
 
 
 class MissingColumnError(BothwaysError):

@@ -1,52 +1,54 @@
 """Reading a file or standard input as lines of text, gzipped or not."""
 
+import codecs
 import gzip
 import io
-import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
-
 from bothways import limits
 from bothways.errors import BothwaysError, first_line
 
 STANDARD_INPUT = "-"
-LONGEST_LINE = 4 * limits.TEXT_CHARACTERS  # a row may escape its text, and has other fields
-SAMPLE_BYTES = 2**23  # the encoding is chosen from this much of a file, or from what a pipe has delivered
-WINDOWS = "cp1252"
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel, Word or zip file",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"%PDF-": "a PDF",
     b"PAR1": "a Parquet file",
 }
-# A sample may end inside a character. It cannot if it ends in two ASCII bytes at a multiple of four.
-WHOLE_CHARACTERS = re.compile(rb"(?s).{,4095}\Z|(?:.{4})*(?<=[\0-\x7f]{2})|")
-# Windows-1252 decodes nearly any bytes, but these are another script, UTF-8 with a bad byte, or no text.
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc3\xe2][\x80-\xbf]|[\1-\x08\x0e-\x19]")
-# A byte that cannot be decoded becomes one of these, and so spoils only its own row.
-UNDECODED = re.compile("[\udc80-\udcff]")
+NAME_THE_ENCODING = "save it as UTF-8, or name its encoding with --encoding, such as cp1252"
+LETTER_OR_DIGIT = re.compile(r"\w")
+
+
+class NotTextError(BothwaysError):
+    """A binary file, such as a picture among the texts of a folder."""
 
 
 class TextFile:
     """The lines of a file, each with its own ending. Use it in a `with` block."""
 
-    def __init__(
-        self, source: str, encoding: str | None = None, warn: Callable[[str], None] = lambda _: None
-    ) -> None:
+    def __init__(self, source: str, encoding: str | None = None) -> None:
         self.name = "standard input" if source == STANDARD_INPUT else source
         self._file = _open(source)
         self._is_regular = source != STANDARD_INPUT and Path(source).is_file()
+        self._encoding = encoding or "utf-8"
         try:
             with self._reading():
-                self._stream = self._decoded(encoding, warn)
+                self._stream = self._decoded()
         except BaseException:
             self._file.close()
             raise
@@ -60,57 +62,58 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         for line in self.pieces():
-            if len(line) > LONGEST_LINE:
-                raise BothwaysError(f"{self.name} has a line of over {LONGEST_LINE:,} characters", "split it")
+            if len(line) > limits.LINE_CHARACTERS:
+                raise BothwaysError(
+                    f"{self.name} has a line of over {limits.LINE_CHARACTERS:,} characters", "split it"
+                )
             yield line
 
     def pieces(self) -> Iterator[str]:
         """The lines, with a very long one in several pieces."""
+        lines = iter(partial(self._stream.readline, limits.LINE_CHARACTERS + 1), "")
+        allowance = limits.EMPTY_LINES
         with self._reading():
-            for number, line in enumerate(iter(partial(self._stream.readline, LONGEST_LINE + 1), "")):
-                if line.count("\0") > (number > 0):  # a stray one spoils only its row
+            for number, line in enumerate(lines):
+                allowed_nuls = 1 if number else 0  # a stray one spoils only its row
+                if line.count("\0") > allowed_nuls:
+                    raise self._not_text()
+                allowance += limits.EMPTY_LINES_PER_LINE if LETTER_OR_DIGIT.search(line) else -1
+                if allowance < 0:
                     raise BothwaysError(
-                        f"{self.name} is a binary file", "give text, JSONL, CSV or TSV, plain or gzipped"
+                        f"{self.name} has over {limits.EMPTY_LINES:,} empty lines", "remove them"
                     )
                 yield line if number else line.removeprefix("\ufeff")
 
-    def _decoded(self, encoding: str | None, warn: Callable[[str], None]) -> io.TextIOWrapper:
+    def _decoded(self) -> io.TextIOWrapper:
         stream: Any = self._file
         if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), SAMPLE_BYTES)
-        head = stream.peek(SAMPLE_BYTES)
-        if kind := next((kind for start, kind in OTHER_FORMATS.items() if head.startswith(start)), None):
-            raise BothwaysError(f"{self.name} is {kind}", "name it with its own extension, or save it as CSV")
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream))
+        self._head = stream.peek()
+        for start, kind in OTHER_FORMATS.items():
+            if self._head.startswith(start):
+                raise NotTextError(
+                    f"{self.name} is {kind}", "name it with its own extension, or save it as CSV"
+                )
+        marked = (name for mark, name in BYTE_ORDER_MARKS.items() if self._head.startswith(mark))
+        self._encoding = next(marked, self._encoding)
         try:
-            return io.TextIOWrapper(stream, encoding or self._encoding(head, warn), "surrogateescape", "")
+            return io.TextIOWrapper(stream, self._encoding, newline="")
         except LookupError:
             raise BothwaysError(
-                f"Unknown encoding {encoding!r}", "name one such as utf-8, cp1252 or shift_jis"
+                f"Unknown encoding {self._encoding!r}", "name one such as utf-8, cp1252 or shift_jis"
             ) from None
 
-    def _encoding(self, head: bytes, warn: Callable[[str], None]) -> str:
-        """UnicodeDammit tries encodings in order. Statistical detectors misread some short UTF-8 files."""
-        sample, unicode = WHOLE_CHARACTERS.findall(head)[0], json.detect_encoding(head)
-        found = UnicodeDammit(sample, [unicode, WINDOWS]).original_encoding
-        if found == WINDOWS and not NOT_WESTERN.search(sample):
-            warn(
-                f"{self.name} is not UTF-8, so it is read as Windows-1252; if that is wrong, use --encoding."
-            )
-            return WINDOWS
-        if found not in (unicode, None):
-            raise BothwaysError(
-                f"{self.name} is not UTF-8", "save it as UTF-8, or name its encoding with --encoding"
-            )
-        return unicode
+    def _not_text(self) -> NotTextError:
+        return NotTextError(f"{self.name} is a binary file, or is not UTF-8", NAME_THE_ENCODING)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except UnicodeError as error:
-            raise BothwaysError(
-                f"{self.name} cannot be decoded ({first_line(error)})", "save it as UTF-8"
-            ) from None
+        except UnicodeError:
+            if self._encoding == "utf-8" and b"\0" in self._head:
+                raise self._not_text() from None
+            raise BothwaysError(f"{self.name} is not {self._encoding.upper()}", NAME_THE_ENCODING) from None
         except (OSError, EOFError, zlib.error) as error:
             raise BothwaysError(
                 f"{self.name} is damaged or cut short ({first_line(error)})", "get a whole copy"
@@ -125,4 +128,4 @@ def _open(source: str) -> io.BufferedReader:
         raise BothwaysError(f"{source} is a folder", "name a file in it") from None
     except OSError as error:
         raise BothwaysError(f"Cannot open {source}: {error.strerror}", "check the path") from None
-    return io.BufferedReader(raw, SAMPLE_BYTES)
+    return io.BufferedReader(raw)

@@ -13,10 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
+
 from bothways import limits
 from bothways.config import AUTO_DEVICE, DataSettings, GenerateSettings
 from bothways.data.chat import Chat
-from bothways.data.format_1 import chat_of
 from bothways.data.packing import Chunk
 from bothways.engine.scheduler import MOST_RUNNING, Handle, Mode, Request, Scheduler
 from bothways.engine.trie import PlainTrie, QueryTrie, TokenTrie
@@ -28,11 +29,12 @@ from bothways.methods.registry import STOCK_METHOD, method_from_record
 from bothways.methods.sampler import QuerySampler, Sampler
 from bothways.model.cpu import WeightPacker
 from bothways.model.device import FOUR_BIT, choose_device, choose_dtype
-from bothways.model.load import load_model, load_spread
+from bothways.model.load import AS_STORED, exact_dtype, load_model, load_spread, restore_buffers, spread_over
 from bothways.model.masked import USUAL_WINDOW, MaskedRunner, is_masked
-from bothways.model.runner import ModelRunner, checked_runner
+from bothways.model.precision import is_narrow
+from bothways.model.runner import ModelRunner, check_runner
 from bothways.model.tokenizer import Tokenizer
-from bothways.options import in_range
+from bothways.options import in_range, plain
 from bothways.runs import RunRecord
 
 T = TypeVar("T")
@@ -61,30 +63,49 @@ class Engine:
         self.scheduler = Scheduler(self.runner, self.window)
 
     @classmethod
+    @torch.inference_mode(False)  # weights that are made in that mode can never have gradients
     def load(
         cls, name: str, device: str | None = None, dtype: str | None = None, window: int | None = None
     ) -> "Engine":
-        """Load a hub name, a folder or a run. The model is then ours, so its weights may be repacked."""
+        """Load a hub name, a folder or a run. The model is then ours, so its weights may be repacked.
+
+        With no `dtype` the arithmetic is float32, and the weights stay in 16 bits if only those fit.
+        """
         name = os.path.expanduser(name)  # noqa: PTH111 (a hub name is no path)
         place = choose_device(None if device == AUTO_DEVICE else device)
         four_bit = dtype == FOUR_BIT
-        precision = choose_dtype(None if four_bit else dtype, place)
+        if dtype is None:
+            precision = exact_dtype(name, spread_over(place) if device == AUTO_DEVICE else [place])
+        else:
+            precision = choose_dtype(None if four_bit else dtype, place)
         loaded = (load_spread if device == AUTO_DEVICE else load_model)(name, place, precision, four_bit)
-        engine = cls.wrap(loaded.model, loaded.tokenizer, window, loaded.record)
-        engine.runner.packer = WeightPacker(loaded.model)
+        widens = precision == AS_STORED and is_narrow(loaded.model)
+        if widens:
+            restore_buffers(loaded.model)
+        engine = cls.wrap(loaded.model, loaded.tokenizer, window, loaded.record, widens)
+        engine.runner.packer = None if widens else WeightPacker(loaded.model)
         engine.name, engine.origin, engine.owns_model = name, Path(loaded.source), True
         return engine
 
     @classmethod
     def wrap(
-        cls, model: Any, hf_tokenizer: Any, window: int | None = None, record: RunRecord | None = None
+        cls,
+        model: Any,
+        hf_tokenizer: Any,
+        window: int | None = None,
+        record: RunRecord | None = None,
+        widens: bool = False,
     ) -> "Engine":
         """Use a model as it is, after finding out whether it runs layouts or needs plain causal passes."""
-        if is_masked(model.config):
-            runner = MaskedRunner(model, hf_tokenizer)
+        runner = MaskedRunner(model, hf_tokenizer) if is_masked(model.config) else ModelRunner(model)
+        if widens:
+            runner.widen()
+        if isinstance(runner, MaskedRunner):
             window = window or min(runner.context or USUAL_WINDOW, USUAL_WINDOW)
             return cls.from_runner(runner, Tokenizer(hf_tokenizer, runner.config), window, None)
-        return cls.from_runner(*checked_runner(model, hf_tokenizer), window, record)
+        tokenizer = Tokenizer(hf_tokenizer, runner.config, getattr(model, "generation_config", None))
+        check_runner(runner, tokenizer)
+        return cls.from_runner(runner, tokenizer, window, record)
 
     @classmethod
     def from_runner(
@@ -101,6 +122,15 @@ class Engine:
     @property
     def is_masked(self) -> bool:
         return isinstance(self.runner, MaskedRunner)
+
+    @property
+    def precision(self) -> str:
+        """The name of the arithmetic's, unless the weights have only four bits."""
+        return (
+            FOUR_BIT
+            if getattr(self.runner.model, "is_loaded_in_4bit", False)
+            else str(plain(self.runner.dtype))
+        )
 
     def take_proposals_from(self, proposer: "Engine") -> None:
         self.runner.require_causal("rescore the fills of a proposer")
@@ -182,7 +212,7 @@ class Engine:
 
     def chat(self, settings: DataSettings | GenerateSettings | None = None) -> Chat:
         given = (None, None) if settings is None else (settings.chat_template, settings.chat_template_kwargs)
-        return chat_of(self.tokenizer, self.record, *given)
+        return Chat.of_run(self.tokenizer, self.record, *given)
 
 
 def longest_window(runner: ModelRunner, method: Method) -> int | None:

@@ -63,7 +63,7 @@ class Handle(Generic[T]):
 class Scheduler:
     def __init__(self, runner: ModelRunner, window: int) -> None:
         self.runner = runner
-        self.pool = KVPool.sized_for(runner.model, runner.config, MOST_RUNNING * window)
+        self.pool = KVPool.sized_for(runner.model, runner.config, runner.dtype, MOST_RUNNING * window)
         self._usual_capacity, self._window = self.pool.capacity, window
         self._running: list[Handle[Any]] = []  # the oldest first
         self._lock, self._is_in_pass = RLock(), False
@@ -134,7 +134,7 @@ class Scheduler:
         self.pool.forget()
         if frees_memory:
             runner, self.pool.layers = self.runner, []
-            self._costs = Costs.of(runner.config, runner.device, runner.model.dtype)
+            self._costs = Costs.of(runner.config, runner.device, runner.dtype)
             self.static = StaticSteps(runner, self.pool, self._costs)
 
     def _set_budgets(self) -> None:

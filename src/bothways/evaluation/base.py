@@ -6,12 +6,11 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bothways import limits
-from bothways.config import WindowSettings
+from bothways.config import DataName, WindowSettings
 from bothways.data.corpus import Corpus
 from bothways.data.packing import Chunk, windows
 from bothways.data.passages import SkipLog
 from bothways.errors import BothwaysError, first_line
-from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
     from bothways.engine.engine import Engine
@@ -28,9 +27,11 @@ class Measurement:
     bound: bool = False
     standard_errors: dict[str, float] = field(default_factory=dict)
 
-    def on(self, data: str, limit: int | None, skipped: list[str]) -> "Measurement":
+    def on(self, data: DataName | None, limit: int | None, skipped: list[str]) -> "Measurement":
         """The same, labelled with the data that it was measured on."""
-        return replace(self, skipped=skipped, settings={"data": data, "limit": limit} | self.settings)
+        return replace(
+            self, skipped=skipped + self.skipped, settings={"data": str(data), "limit": limit} | self.settings
+        )
 
 
 def usable_rows(
@@ -58,11 +59,14 @@ class Windows:
         engine: "Engine",
         settings: WindowSettings,
         split: str,
-        reporter: Reporter,
         with_graphs: bool = False,
         prefer_full: bool = False,
+        example_length: int | None = None,
     ) -> None:
-        """`prefer_full` leaves out the short ends of documents, if there are enough windows without them."""
+        """`prefer_full` leaves out the short ends of documents, if there are enough windows without them.
+
+        A prompt and its response may have `example_length` tokens, where that is more than the settings say.
+        """
         assert settings.length is not None
         if settings.length >= engine.window:
             raise BothwaysError(
@@ -70,8 +74,8 @@ class Windows:
                 "give a --length below that, or raise --window",
             )
         self._chat, self._length, self.done = engine.chat(settings), settings.length, 0
-        self.corpus = Corpus(settings, split, reporter.say, with_graphs=with_graphs)
-        self._trial = Corpus(settings, split)
+        self.corpus = Corpus(settings, split, with_graphs=with_graphs)
+        self._trial, self._example_length = Corpus(settings, split), example_length
         self._shortest = self._length if prefer_full else 0
         self._wanted, self._spread = settings.limit or limits.EXAMPLES + 1, settings.spread
         self._plan()
@@ -98,5 +102,5 @@ class Windows:
         self.total, self._stride = min(available, self._wanted), max(1, available // self._wanted)
 
     def _cut(self, corpus: Corpus) -> Iterator[Chunk]:
-        cut = windows(corpus.passages(), self._chat, self._length, corpus.skip_log)
+        cut = windows(corpus.passages(), self._chat, self._length, corpus.skip_log, self._example_length)
         return (window for window in cut if window.prompt or len(window.tokens) >= self._shortest)

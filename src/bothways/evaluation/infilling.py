@@ -6,16 +6,18 @@ judges the search, and not the model: it is how often the true text is likelier 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bothways import limits
-from bothways.config import FillSettings
-from bothways.data.files import read_tables
+from bothways.config import DataName, FillSettings
 from bothways.data.rows import Row
+from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError
 from bothways.evaluation.base import Measurement, usable_rows
 from bothways.inference.template import Template, choice_gap, line_gap, parse_template
 from bothways.report.progress import Reporter
+from bothways.results import FillResult
 
 if TYPE_CHECKING:
     from bothways.engine.engine import Engine
@@ -27,6 +29,7 @@ MISS_RATE = "miss_rate"
 class GapItem:
     template: Template  # with one gap
     answer: str
+    place: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,20 @@ class GapTask:
     files: str = "*"  # which files of a folder are its data
     counts_misses: bool = False
 
-    def items(self, data: str | None, limit: int | None) -> tuple[list[GapItem], list[str]]:
+    def items(self, data: DataName | None, limit: int | None) -> tuple[list[GapItem], list[str]]:
         """Return the items, and what is wrong with each row that is not one."""
         if data is None:
             raise BothwaysError(f"{self.name} needs --data", f"give {self.data_help}")
-        rows = limits.first(read_tables(data, self.columns, self.read, self.files), limit, data, "examples")
+        rows = limits.first(
+            read_tables(data, self.columns, self.read, self.files), limit, str(data), "examples"
+        )
+        rows = [
+            (place, replace(one, place=place) if isinstance(one, GapItem) else one) for place, one in rows
+        ]
         return usable_rows(rows, f"{data} has no example for {self.name}", f"give {self.data_help}")
 
     def measure(self, engine: "Engine", items: list[GapItem], effort: int, reporter: Reporter) -> Measurement:
+        """An item whose search fails says nothing of the model, so it is left out and listed."""
         from bothways.inference.fill import fill_all  # items are read before PyTorch loads
 
         def templates() -> Iterator[Template]:
@@ -55,28 +64,49 @@ class GapTask:
                 yield replace(item.template, literals=(item.template.literals[0], ""))
 
         settings = FillSettings(n=max(self.metrics.values()), effort=effort)
-        hits = {side + name: 0 for side in ("", "left_") for name in self.metrics}
-        outcomes, done = fill_all(engine, templates(), settings), 0
-        wrong: list[tuple[GapItem, list[str]]] = []
-        with reporter.progress(lambda: ("examples", done, len(items))):
+        outcomes = map(_best_fills, fill_all(engine, templates(), settings))
+        answered: list[tuple[GapItem, list[str], list[str]]] = []
+        skipped: list[str] = []
+        with reporter.progress(lambda: ("examples", len(answered) + len(skipped), len(items))):
             for item in items:
-                for side in ("", "left_"):
-                    # A search that finds nothing has got the item wrong. Trailing white space is ignored.
-                    fills = [] if isinstance(outcome := next(outcomes), BothwaysError) else outcome.fills
-                    best = [fill.gaps[0].rstrip() for fill in fills]
-                    for name, depth in self.metrics.items():
-                        hits[side + name] += item.answer.rstrip() in best[:depth]
-                    if not side and best[:1] != [item.answer.rstrip()]:
-                        wrong.append((item, [fill.gaps[0] for fill in fills[:1]]))
-                done += 1
+                both, left = next(outcomes), next(outcomes)
+                if isinstance(both, list) and isinstance(left, list):
+                    answered.append((item, both, left))
+                else:
+                    skipped.append(f"{item.place}: {left if isinstance(both, list) else both}")
+            if not answered:
+                raise BothwaysError(f"Every example failed. {skipped[0]}")
+            metrics = {
+                side + name: fmean(_is_among(item, fills[at][:depth]) for item, *fills in answered)
+                for at, side in enumerate(("", "left_"))
+                for name, depth in self.metrics.items()
+            }
             if self.counts_misses and not engine.is_masked:
-                hits[MISS_RATE] = _misses(engine, wrong)
-        metrics = {name: count / len(items) for name, count in hits.items()}
-        return Measurement(metrics, len(items), settings={"effort": effort})
+                wrong = [(item, both[:1]) for item, both, _ in answered if not _is_among(item, both[:1])]
+                misses, unjudged = _misses(engine, wrong)
+                metrics[MISS_RATE] = misses / max(1, len(answered) - len(unjudged))
+                skipped += unjudged
+        return Measurement(metrics, len(answered), skipped, settings={"effort": effort})
 
 
-def _misses(engine: "Engine", wrong: list[tuple[GapItem, list[str]]]) -> int:
-    """Of these items, each with its best fill if it has one, how many have an answer that ranks higher."""
+def _best_fills(outcome: FillResult | BothwaysError) -> list[str] | BothwaysError:
+    """A search that finds nothing has not failed: it has got the item wrong."""
+    from bothways.inference.context import NothingFitsError
+
+    if isinstance(outcome, NothingFitsError):
+        return []
+    return outcome if isinstance(outcome, BothwaysError) else [fill.gaps[0] for fill in outcome.fills]
+
+
+def _is_among(item: GapItem, fills: list[str]) -> bool:
+    return item.answer.rstrip() in map(str.rstrip, fills)
+
+
+def _misses(engine: "Engine", wrong: list[tuple[GapItem, list[str]]]) -> tuple[int, list[str]]:
+    """Of these items, each with its best fill if it has one, how many have an answer that ranks higher.
+
+    Also return what went wrong with any that could not be ranked.
+    """
     from bothways.inference.fill import fill
 
     def duel(item: GapItem, best: list[str]) -> Template:
@@ -85,10 +115,13 @@ def _misses(engine: "Engine", wrong: list[tuple[GapItem, list[str]]]) -> int:
         return replace(item.template, gaps=(listed,))
 
     outcomes = engine.run(fill(engine, duel(*one), FillSettings(n=2)) for one in wrong)
-    return sum(
-        not isinstance(outcome, BothwaysError) and outcome.fills[0].gaps == [item.answer]
-        for (item, _), outcome in zip(wrong, outcomes, strict=True)
-    )
+    misses, unjudged = 0, []
+    for (item, _), ranked in zip(wrong, map(_best_fills, outcomes), strict=True):
+        if isinstance(ranked, BothwaysError):
+            unjudged.append(f"{item.place}, for {MISS_RATE} alone: {ranked}")
+        else:
+            misses += ranked[:1] == [item.answer]
+    return misses, unjudged
 
 
 def _cloze_item(row: Row) -> GapItem:

@@ -12,6 +12,7 @@ from itertools import pairwise
 from random import Random
 from statistics import fmean, variance
 
+from bothways import limits
 from bothways.config import DECODING, DEFAULT_LENGTH, PROMPTED_LENGTH, GenerateSettings, TextTaskSettings
 from bothways.data.packing import Chunk
 from bothways.engine.engine import Engine
@@ -19,6 +20,7 @@ from bothways.engine.queries import layout_logprobs, token_logprobs
 from bothways.engine.scheduler import Request, gather, gather_pair
 from bothways.errors import BothwaysError, unwrap
 from bothways.evaluation.base import Measurement, Windows
+from bothways.evaluation.learnt import has_learnt
 from bothways.evaluation.mauve import mauve
 from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
 from bothways.methods.acgpt import sample_blocks, sample_infill, sample_short_gaps, with_prompt
@@ -184,8 +186,15 @@ def measure_text(
     has_prompts: bool,
     reporter: Reporter,
 ) -> Measurement:
+    if settings.part == "test" and has_learnt(engine.record, engine.origin, settings):
+        raise BothwaysError(
+            f"{engine.name} was trained on the test part of {', '.join(map(str, settings.data))}",
+            "measure it on other text, or train with --part train on the same data, read in the same way",
+        )
+    # Unless a length is given, only the model's window cuts a response short.
+    whole = None if settings.length else min(engine.window - 1, limits.MEASURED_TOKENS)
     settings = settings.replace(length=settings.length or _usual_length(task, engine, has_prompts))
-    cut = Windows(engine, settings, "test", reporter)
+    cut = Windows(engine, settings, "test", example_length=whole)
     cut.require(FEWEST_FOR_MAUVE if task == "mauve" else 1, task)
     with reporter.progress(lambda: ("windows", cut.done, cut.total)):
         if task == "perplexity":

@@ -15,7 +15,6 @@ from bothways.engine.scheduler import Request, gather
 from bothways.errors import unwrap
 from bothways.inference.conditional import ConditionalDecoder
 from bothways.methods.acgpt import sample_infill, with_prompt
-from bothways.model.device import choose_dtype
 from bothways.model.load import load_model
 from bothways.model.runner import checked_runner
 
@@ -26,7 +25,7 @@ def mauve(engine: Engine, windows: Iterable[Chunk], seed: int, judge: str) -> di
 
     engine.runner.require_layouts()
     device, tokenizer = engine.runner.device, engine.tokenizer
-    loaded = load_model(judge, device, choose_dtype(None, device))
+    loaded = load_model(judge, device, torch.float32)
     judge_runner, judge_tokenizer = checked_runner(loaded.model, loaded.tokenizer)
 
     def features(tokens: list[int]) -> Any:

@@ -16,6 +16,7 @@ from bothways.config import (
     CHAT,
     DECODING,
     DEFAULT_EFFORT,
+    DataName,
     GenerateSettings,
     SearchSettings,
     SpectrumSettings,
@@ -42,6 +43,7 @@ NEED_MATH = ("minerva_math", "leaderboard_math")
 TASK_NAMES = (*GAP_TASKS, *TEXT_TASKS, "spectrum", *TASKS, TRIPS, f"{HARNESS}NAME")
 
 Paths = str | Path | Sequence[str | Path]
+Data = DataName | Path | Sequence[DataName | Path]
 Measure = Callable[["Engine", Reporter], Measurement]
 
 
@@ -58,7 +60,7 @@ class Evaluation:
             "window": engine.window,
             "method": engine.trained_by,
             "device": str(engine.runner.device),
-            "dtype": str(engine.runner.model.dtype).removeprefix("torch."),
+            "dtype": engine.precision,
             "version": __version__,
         } | ({} if engine.proposer is None else {"proposer": engine.proposer.name})
         fields: dict[str, Any] = asdict(measurement) | {"settings": measurement.settings | circumstances}
@@ -71,10 +73,10 @@ def options_of(task: str) -> list[str]:
         return [*TextTaskSettings.names(), *(DECODING if task == "decoding" else ())]
     if task == "spectrum":
         return SpectrumSettings.names()
-    if task in TASKS or task.startswith(HARNESS):
+    if task.startswith(HARNESS):
         return [*DECODING, *CHAT]
-    if task == TRIPS:
-        return [*DECODING, *CHAT, "column"]
+    if task in TASKS or task == TRIPS:
+        return [*DECODING, *CHAT, "max_tokens", *(["column"] if task == TRIPS else [])]
     if task not in GAP_TASKS:
         raise BothwaysError(
             f"Unknown task {task!r}{suggest(task, TASK_NAMES)}", f"use {', '.join(TASK_NAMES)}"
@@ -84,7 +86,7 @@ def options_of(task: str) -> list[str]:
 
 def prepare_evaluation(
     task: str,
-    data: Paths | None = None,
+    data: Data | None = None,
     limit: int | None = None,
     effort: int = DEFAULT_EFFORT,
     **options: Any,
@@ -97,10 +99,11 @@ def prepare_evaluation(
         values = {"data": data or (), "limit": limit, **options}
         return Evaluation(task, _on_gradients(values) if task == "spectrum" else _on_text(task, values))
 
-    sources = [data] if data is None or isinstance(data, str | Path) else list(data)
+    sources = [data] if data is None or isinstance(data, DataName | Path) else list(data)
     if len(sources) != 1:
         raise BothwaysError(f"{task} reads one file or folder", "give --data once")
-    source = None if sources[0] is None else str(sources[0])
+    source = str(sources[0]) if isinstance(sources[0], Path) else sources[0]
+    options = {name: value for name, value in options.items() if value is not None}
     if task in GAP_TASKS:
         return Evaluation(
             task, _on_gaps(GAP_TASKS[task], source, limit, SearchSettings(effort=effort).effort)
@@ -154,14 +157,12 @@ def _on_gradients(values: dict[str, Any]) -> Measure:
     return measure
 
 
-def _on_gaps(task: GapTask, source: str | None, limit: int | None, effort: int) -> Measure:
+def _on_gaps(task: GapTask, source: DataName | None, limit: int | None, effort: int) -> Measure:
     items, skipped = task.items(source, limit)
-    return lambda engine, reporter: task.measure(engine, items, effort, reporter).on(
-        str(source), limit, skipped
-    )
+    return lambda engine, reporter: task.measure(engine, items, effort, reporter).on(source, limit, skipped)
 
 
-def _on_puzzles(source: str, limit: int | None, settings: GenerateSettings) -> Measure:
+def _on_puzzles(source: DataName, limit: int | None, settings: GenerateSettings) -> Measure:
     puzzles, skipped = read_puzzles(source, limit)
     return lambda engine, reporter: measure_sudoku(engine, puzzles, settings, reporter).on(
         source, limit, skipped
@@ -169,15 +170,17 @@ def _on_puzzles(source: str, limit: int | None, settings: GenerateSettings) -> M
 
 
 def _on_trips(
-    source: str | None, column: str | None, limit: int | None, settings: GenerateSettings
+    source: DataName | None, column: str | None, limit: int | None, settings: GenerateSettings
 ) -> Measure:
     trips, skipped = read_trips(source, column, limit)
     return lambda engine, reporter: measure_trips(engine, trips, settings, reporter).on(
-        str(source), limit, skipped
+        source, limit, skipped
     )
 
 
-def _on_problems(task: Task, source: str | None, limit: int | None, settings: GenerateSettings) -> Measure:
+def _on_problems(
+    task: Task, source: DataName | None, limit: int | None, settings: GenerateSettings
+) -> Measure:
     read, default = cache(partial(read_problems, task, limit=limit)), f"{TASK_PREFIX}{task.name}"
     read(source or default)
 
@@ -187,13 +190,17 @@ def _on_problems(task: Task, source: str | None, limit: int | None, settings: Ge
         variants = (held_out(name, "test") for name in trained_on if task_of(name) is task)
         data = source or next(variants, None) or default
         problems, skipped = read(data)
-        return measure_problems(task, engine, problems, settings, reporter).on(data, limit, skipped)
+        is_generated = task_of(str(data)) is not None
+        return measure_problems(task, engine, problems, settings, reporter, is_generated).on(
+            data, limit, skipped
+        )
 
     return measure
 
 
-def _in_harness(name: str, folder: str | None, limit: int | None, settings: GenerateSettings) -> Measure:
+def _in_harness(name: str, data: DataName | None, limit: int | None, settings: GenerateSettings) -> Measure:
     require_harness()
+    folder = None if data is None else str(data)
     if (
         name.startswith(NEED_MATH) and find_spec("math_verify") is None
     ):  # before a comparison trains for hours

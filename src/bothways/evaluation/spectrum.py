@@ -27,7 +27,7 @@ from bothways.methods.base import Objective
 from bothways.methods.batch import Batch
 from bothways.methods.losses import Term
 from bothways.methods.registry import method_from_record
-from bothways.model.device import activation_bytes, require_memory
+from bothways.model.device import activation_bytes, require_memory, with_gradients
 from bothways.model.fresh import SIZES, fresh_model
 from bothways.model.hooks import decoder_layers
 from bothways.model.load import load_base
@@ -108,6 +108,7 @@ def _starting_model(engine: Engine) -> Any:
         return None
 
 
+@with_gradients()
 def measure_spectrum(engine: Engine, settings: SpectrumSettings, reporter: Reporter) -> dict[str, Any]:
     runner = engine.runner
     runner.require_layouts()
@@ -124,7 +125,7 @@ def measure_spectrum(engine: Engine, settings: SpectrumSettings, reporter: Repor
     notes = list[str]()
     objective = engine.objective or _objective(engine, settings.seed, notes)
     # The mean gradient of a token or two would dwarf all the others.
-    windows = Windows(engine, settings, "train", reporter, objective.method.needs_graphs, prefer_full=True)
+    windows = Windows(engine, settings, "train", objective.method.needs_graphs, prefer_full=True)
     windows.require(FEWEST_PASSAGES, "a spectrum")
     width = SKETCH_SIZE if is_sketched else size
     needed = 4 * (size + (len(KERNELS) + 2) * windows.total * width) + activation_bytes(runner.config, length)

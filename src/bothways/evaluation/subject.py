@@ -6,7 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bothways.config import DEFAULT_LENGTH, FRESH_RATES, AttentionSettings, DataSettings, SpectrumSettings
+from bothways.config import (
+    DEFAULT_LENGTH,
+    FRESH_RATES,
+    AttentionSettings,
+    DataName,
+    DataSettings,
+    SpectrumSettings,
+)
 from bothways.data.corpus import Corpus
 from bothways.data.passages import Passage
 from bothways.errors import BothwaysError
@@ -33,7 +40,7 @@ def graph_passages(model: str, settings: AttentionSettings) -> list[Passage]:
     """Without --data, use the run's own data, or the validation split of its generated task."""
     record, first = stored_record(Path(model).expanduser()), settings.row - 1
     trained_on = [] if record is None else record.settings["data"]
-    names = (
+    names: list[DataName] = (
         [settings.data] if settings.data else [held_out(name, "validation") or name for name in trained_on]
     )
     corpus = Corpus(DataSettings(data=tuple(names)), "validation", with_graphs=True)

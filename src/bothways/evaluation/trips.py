@@ -10,13 +10,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bothways import limits
-from bothways.config import GenerateSettings
-from bothways.data.files import read_tables
+from bothways.config import DataName, GenerateSettings
 from bothways.data.rows import Row, find_column
+from bothways.data.sources import read_tables
 from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt
 from bothways.evaluation.base import Measurement, usable_rows
-from bothways.evaluation.problems import generate_responses
+from bothways.evaluation.problems import generate_responses, generation_metrics
 from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 TRIPS = "trip-planning"
 PROMPT_COLUMNS = ("prompt_5shot", "prompt_0shot", "prompt")
-PLAN_TOKENS = 512  # a plan for ten cities has about 400
+PLAN_TOKENS = 1024  # a plan for ten cities has about 400
 NEXT_PROBLEM = "TASK:"  # with which a base model goes on after a few-shot prompt
 LENGTH = re.compile(r"European cities for (\d{1,9}) days")
 STAY = re.compile(r"\d+-(\d{1,9})")
@@ -39,7 +39,7 @@ class Trip:
     stays: Stays
 
 
-def read_trips(data: str | None, column: str | None, limit: int | None) -> tuple[list[Trip], list[str]]:
+def read_trips(data: DataName | None, column: str | None, limit: int | None) -> tuple[list[Trip], list[str]]:
     """Return the trips, and what is wrong with each row that is not one."""
     if data is None:
         raise BothwaysError(f"{TRIPS} needs data", "name Natural Plan's trip_planning.json with --data")
@@ -55,24 +55,25 @@ def read_trips(data: str | None, column: str | None, limit: int | None) -> tuple
             )
         return Trip(row.text(name), [*zip(cities, map(int, days), strict=True)])
 
-    keyed = [(f"{data} {key}", attempt(trip, row)) for key, row in _keyed(data).items()]
-    rows = limits.first(keyed or read_tables(data, ("cities", "durations"), trip), limit, data, "trips")
+    keyed = [(f"{data} {key}", attempt(trip, row)) for key, row in _keyed(str(data)).items()]
+    rows = limits.first(keyed or read_tables(data, ("cities", "durations"), trip), limit, str(data), "trips")
     return usable_rows(rows, f"{data} has no trip", "give a table with cities, durations and a prompt")
 
 
 def measure_trips(
     engine: "Engine", trips: list[Trip], settings: GenerateSettings, reporter: Reporter
 ) -> Measurement:
-    settings = settings.replace(max_tokens=PLAN_TOKENS, stop=(NEXT_PROBLEM,))
-    responses, speed = generate_responses(engine, [trip.prompt for trip in trips], settings, reporter)
-    plans = [*map(stays_in, responses)]
+    max_tokens = settings.max_tokens if "max_tokens" in settings.model_fields_set else PLAN_TOKENS
+    settings = settings.replace(max_tokens=max_tokens, stop=(NEXT_PROBLEM,))
+    results = generate_responses(engine, [trip.prompt for trip in trips], settings, reporter)
+    plans = [stays_in(result.text) for result in results]
     metrics = {
         "exact_match": fmean(
             plan[: len(trip.stays)] == trip.stays for plan, trip in zip(plans, trips, strict=True)
         ),
         "parsed": fmean(map(bool, plans)),
     }
-    return Measurement(metrics | speed, len(trips), settings=settings.model_dump())
+    return Measurement(metrics | generation_metrics(results), len(trips), settings=settings.model_dump())
 
 
 def stays_in(response: str) -> Stays:

@@ -1,39 +1,39 @@
 """Running a comparison: train and measure each planned run, and store the results so that it can resume."""
 
-import json
 import os
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bothways import __version__, storage
-from bothways.config import DECODING, CompareSettings
+from bothways import __version__, migrations, storage
+from bothways.config import DECODING, DEFAULT_MODEL, FRESH_RATES, OWN_SAMPLES, CompareSettings
 from bothways.data.annotate import annotate_corpus
+from bothways.data.sources import Source, source_of
 from bothways.errors import BothwaysError
+from bothways.evaluation.infilling import GAP_TASKS
 from bothways.evaluation.registry import HARNESS, Evaluation, options_of, prepare_evaluation
 from bothways.experiments.plan import ComparisonPlan, PlannedRun, plan_of, plan_of_finished, slug, suited
 from bothways.experiments.recipe import Recipe, read_recipe
 from bothways.experiments.statistics import COSTS, RunResult, snr_against_perplexity, summarise
+from bothways.fingerprint import Fingerprint, digest
 from bothways.report import html
 from bothways.report.progress import Reporter
 from bothways.report.text import duration
 from bothways.results import CompareResult
-from bothways.runs import RunFolder, RunRecord
+from bothways.runs import RunFolder, RunRecord, model_contents
 from bothways.training.job import read_job
 
 if TYPE_CHECKING:
     from bothways.engine.engine import Engine
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = "results.json"
-SCRATCH_KEY = "scratch_defaults"
 REPORT_WIDTH = 76  # in ems
 GRAPHS = "graphs"
 CURVE_POINTS = 100
-EVALUATION_ONLY = ("limit", "spread", "draws", "judge", *DECODING)
+EVALUATION_ONLY = ("limit", "spread", "draws", "judge", "max_tokens", *DECODING)
 
 
 def run_comparison(names: list[str], out: Path, options: Mapping[str, Any], progress: bool) -> CompareResult:
@@ -74,17 +74,15 @@ def _run_plan(plan: ComparisonPlan, out: Path, progress: bool) -> CompareResult:
         raise BothwaysError(
             "compare runs in one process", "train each run under the launcher, then compare the folders"
         )
-    reporter, identity = Reporter(quiet=not progress), _identity(plan)
-    if (runs := _finished_before(out, identity)) and SCRATCH_KEY not in storage.read_versioned(
-        out / RESULTS, FORMAT
-    ):
-        # It began before methods had those defaults, and its remaining runs must match its first.
-        plan = replace(plan, entries=[replace(entry, unset=()) for entry in plan.entries])
+    reporter = Reporter(quiet=not progress)
+    with reporter.waiting("reading the models and the data"):
+        fingerprint = _fingerprint(plan)
+    plan, runs = _as_begun(plan, fingerprint, out)
     _check_data(plan, len(runs), out)
     with storage.exclusively(out):
-        runs = _finished_before(out, identity)
+        plan, runs = _as_begun(plan, fingerprint, out)  # another process may have gone on with it since
         started, at_start = time.monotonic(), len(runs)
-        result = _stored(plan, runs, out, identity)
+        result = _stored(plan, runs, out, fingerprint)
         for entry in plan.entries[at_start:]:
             pace = (time.monotonic() - started) / (len(runs) - at_start) if len(runs) > at_start else None
             left = "" if pace is None else f"; about {duration(pace * (len(plan.entries) - len(runs)))} left"
@@ -93,7 +91,7 @@ def _run_plan(plan: ComparisonPlan, out: Path, progress: bool) -> CompareResult:
                 f"{entry.name}, seed {entry.seed}, {entry.variation}{left}."
             )
             runs.append(_run(entry, plan, out, progress))
-            result = _stored(plan, runs, out, identity)
+            result = _stored(plan, runs, out, fingerprint)
 
         storage.write_text(out / "report.html", html.render("page", result, REPORT_WIDTH))
     reporter.say(f"Wrote {out / 'report.html'} and {out / RESULTS}.")
@@ -109,31 +107,59 @@ def check_report_folder(out: Path) -> list[str]:
 
 
 def _identity(plan: ComparisonPlan) -> str:
-    """Changes if any figure would. A finished run that has trained on since is another run."""
-    steps = [
-        [checkpoint.step for checkpoint in RunFolder(Path(entry.model)).checkpoints()[:1]]
-        for entry in plan.entries
-        if entry.training is None
-    ]
-    entries = [
-        {k: v for k, v in asdict(entry).items() if k not in ("has_own_rate", "unset")}
-        for entry in plan.entries
-    ]
-    described = json.dumps([plan.tasks, entries, steps, *plan.decodings], sort_keys=True)
-    return f"{zlib.crc32(described.encode()):08x}"
+    return digest([plan.tasks, [entry.request for entry in plan.entries], plan.decodings])
 
 
-def _finished_before(out: Path, identity: str) -> list[RunResult]:
-    if not (held := check_report_folder(out)):
-        return []
-    stored = storage.read_versioned(out / RESULTS, FORMAT)
-    if stored.get("plan") == identity:
-        return list(stored["runs"])
-    if held == [RESULTS] and not stored.get("runs"):  # an attempt that was refused before any work
-        return []
-    raise BothwaysError(
-        f"{out} holds another comparison", "repeat its command to resume it, or name a new --out"
+def _fingerprint(plan: ComparisonPlan) -> Fingerprint:
+    models = dict.fromkeys(
+        entry.model if entry.training is None else entry.training.get("model", DEFAULT_MODEL)
+        for entry in plan.entries
     )
+    return Fingerprint(
+        models=[(name, None if name in FRESH_RATES else model_contents(name)) for name in models],
+        data=[(source.name, source.contents()) for source in _sources(plan)],
+    )
+
+
+def _sources(plan: ComparisonPlan) -> list[Source]:
+    """All that its runs are trained, validated and measured on."""
+    named = (
+        settings.get(key) or []
+        for entry in plan.entries
+        for settings in (entry.training or {}, entry.evaluation)
+        for key in ("data", "validation")
+    )
+    names = dict.fromkeys(name for one in named for name in ([one] if isinstance(one, str) else one))
+    return [source_of(name) for name in names if name != OWN_SAMPLES]
+
+
+def _as_begun(
+    plan: ComparisonPlan, fingerprint: Fingerprint, out: Path
+) -> tuple[ComparisonPlan, list[RunResult]]:
+    """The plan with the defaults that it began with, so that all its runs match, and the finished ones."""
+    if not (held := check_report_folder(out)):
+        return plan, []
+    stored = storage.read_versioned(out / RESULTS, FORMAT)
+    if held == [RESULTS] and not stored.get("runs"):  # an attempt that was refused before any work
+        return plan, []
+    finished = [RunFolder(Path(entry.model)) for entry in plan.entries if entry.training is None]
+    written = (out / RESULTS).stat().st_mtime
+    stored = migrations.comparison(
+        stored,
+        asdict(plan) | {"identity": _identity(plan)},
+        [[checkpoint.step for checkpoint in run.checkpoints()[:1]] for run in finished],
+        fingerprint.to_dict(),
+        is_data_newer=any(source.has_changed_since(written) for source in _sources(plan)),
+    )
+    if stored.get("plan") != _identity(plan):
+        raise BothwaysError(
+            f"{out} holds another comparison", "repeat its command to resume it, or name a new --out"
+        )
+    fingerprint.require_same(Fingerprint(**stored["fingerprint"]), f"{out} was measured", "name a new --out")
+    entries = [
+        replace(entry, flags=flags) for entry, flags in zip(plan.entries, stored["flags"], strict=True)
+    ]
+    return replace(plan, entries=entries), list(stored["runs"])
 
 
 def _check_data(plan: ComparisonPlan, done: int, out: Path) -> None:
@@ -142,7 +168,7 @@ def _check_data(plan: ComparisonPlan, done: int, out: Path) -> None:
         for task in tasks_for(entry, plan):
             evaluation_of(entry, task)
         if entry.training is not None:
-            read_job(entry.method, entry.folder(out), entry.flags, None, resume=True)
+            read_job(entry.method, entry.folder(out), entry.flags or {}, None, resume=True)
 
 
 def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> RunResult:
@@ -152,7 +178,7 @@ def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> 
     model, device = entry.model, None
     if entry.training is not None:
         model, device = str(entry.folder(out)), entry.training.get("device")
-        run_training(read_job(entry.method, model, entry.flags, None, resume=True), progress)
+        run_training(read_job(entry.method, model, entry.flags or {}, None, resume=True), progress)
     measured = measure(Engine.load(model, device), entry, plan, Reporter(quiet=not progress))
 
     costs: dict[str, Any] = dict.fromkeys(COSTS)
@@ -177,14 +203,24 @@ def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> 
 
 
 def _resolved(entry: PlannedRun, record: RunRecord) -> dict[str, Any]:
-    return {"lr": record.settings["lr"]} | {name: record.method["settings"][name] for name in entry.unset}
+    """The plan's settings as training has resolved them."""
+    own = record.method["settings"]
+    return {"lr": record.settings["lr"]} | {name: own[name] for name in entry.training or {} if name in own}
 
 
-def _stored(plan: ComparisonPlan, runs: list[RunResult], out: Path, identity: str) -> CompareResult:
+def _stored(
+    plan: ComparisonPlan, runs: list[RunResult], out: Path, fingerprint: Fingerprint
+) -> CompareResult:
     bounded = dict.fromkeys(
         run["name"] for run in runs if any(task.get("bound") for task in run["evaluation"].values())
     )
     notes = [f"For {name}, perplexity and bits_per_byte are upper bounds." for name in bounded]
+    notes += [
+        f"For {run['name']}, seed {run['seed']}, {task} left out: {' '.join(measured['skipped'][:3])}"
+        for run in runs
+        for task, measured in run["evaluation"].items()
+        if measured.get("skipped") and task in GAP_TASKS
+    ]
     result = CompareResult(
         plan.title,
         plan.description,
@@ -195,9 +231,9 @@ def _stored(plan: ComparisonPlan, runs: list[RunResult], out: Path, identity: st
         runs,
         summarise(runs, plan.baseline),
     )
-    head = {"format": FORMAT, "version": __version__, "plan": identity}
-    mark = {SCRATCH_KEY: True} if any(entry.unset for entry in plan.entries) else {}
-    storage.write_json(out / RESULTS, head | mark | result.to_dict())
+    head = {"format": FORMAT, "version": __version__, "plan": _identity(plan)}
+    to_resume = {"fingerprint": fingerprint.to_dict(), "flags": [entry.flags for entry in plan.entries]}
+    storage.write_json(out / RESULTS, head | result.to_dict() | to_resume)
     return result
 
 
@@ -242,7 +278,12 @@ def measure(engine: "Engine", entry: PlannedRun, plan: ComparisonPlan, reporter:
             if found and plan.decodings
         ],
         "evaluation": {
-            result.task: {"examples": result.examples, "bound": result.bound, **result.settings}
+            result.task: {
+                "examples": result.examples,
+                "bound": result.bound,
+                "skipped": result.skipped,
+                **result.settings,
+            }
             for result in results
         },
     }

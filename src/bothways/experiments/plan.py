@@ -11,6 +11,7 @@ from typing import Any
 from bothways import limits
 from bothways.config import BUDGETS, DEFAULT_LENGTH, DataSettings, TextTaskSettings, TrainSettings
 from bothways.errors import BothwaysError
+from bothways.evaluation.learnt import has_learnt
 from bothways.experiments.recipe import Recipe, Table, check_tasks
 from bothways.options import refuse_unknown, underscored
 from bothways.runs import RunRecord, stored_record
@@ -30,16 +31,25 @@ class PlannedRun:
     corpus: str
     variation: str
     model: str  # a folder under the report's, if it is to be trained
-    training: dict[str, Any] | None  # None for a finished run
+    training: dict[str, Any] | None  # with the method's defaults; None for a finished run
     evaluation: dict[str, Any]
-    has_own_rate: bool = True  # if not, the rate in `training` gives way to the default for the model's size
-    unset: tuple[str, ...] = ()  # the method's settings in `training` that give way to its `from_scratch`
+    given: tuple[str, ...] = ()  # which of those settings the recipe chose
+    flags: dict[str, Any] | None = None  # what `train` is told, which results.json keeps
 
     @property
-    def flags(self) -> dict[str, Any]:
-        """Not every method can join a conversation's turns, and all must get the same rows."""
-        given = {name: value for name, value in (self.training or {}).items() if name not in self.unset}
-        return {"separate_turns": True} | given | ({} if self.has_own_rate else {"lr": None})
+    def request(self) -> list[Any]:
+        """What the user asked of this run. It leaves out defaults, which a later release may change."""
+        chosen = {name: value for name, value in (self.training or {}).items() if name in self.given}
+        return [
+            self.name,
+            self.method,
+            self.seed,
+            self.corpus,
+            self.variation,
+            self.model,
+            chosen,
+            self.evaluation,
+        ]
 
     def folder(self, out: Path) -> Path:
         return out / self.model
@@ -146,13 +156,17 @@ def _entry(
         key: value for key, value in settings.model_dump().items() if key in values or key in ("lr", "tuning")
     }
     folder = f"{slug(variation)}/{slug(name)}-{seed}"
-    # A setting that is newer than some stored comparisons is left out, unless the recipe gives it.
-    training = resolved | {
-        k: v for k, v in asdict(method).items() if k in values or k not in kind.former_defaults
-    }
-    unset = () if kind.from_scratch.keys() & values.keys() else (*kind.from_scratch,)
+    training = resolved | asdict(method)
+    # Training chooses these, by the model's size and by the kind of data.
+    left_open = {
+        "lr",
+        *(() if kind.from_scratch.keys() & values.keys() else kind.from_scratch),
+    } - values.keys()
+    flags = {key: value for key, value in training.items() if key not in left_open}
+    # Not every method can join a conversation's turns, and all must get the same rows.
+    flags = {"separate_turns": True} | flags
     return PlannedRun(
-        name, kind.name, seed, corpus, variation, folder, training, evaluation, "lr" in values, unset
+        name, kind.name, seed, corpus, variation, folder, training, evaluation, tuple(values), flags
     )
 
 
@@ -172,7 +186,8 @@ def plan_of_finished(
     trained = [record for record in records.values() if record is not None]
     length = min((record.length for record in trained), default=DEFAULT_LENGTH)
     evaluation = {"length": length} | evaluation | {"data": [*map(absolute_name, evaluation["data"])]}
-    corpus = ", ".join(TextTaskSettings.picked_from(evaluation).data)
+    held_out = TextTaskSettings.picked_from(evaluation)
+    corpus = ", ".join(map(str, held_out.data))
 
     # Runs that differ only in their seed are one row of the report.
     alike: dict[str, list[str]] = {}
@@ -195,6 +210,8 @@ def plan_of_finished(
         ]
     baseline = next((entry for entry in entries if is_left_to_right(entry.method)), entries[0]).name
     notes = _unfairness(trained)
+    if learnt := [model for model, record in records.items() if has_learnt(record, Path(model), held_out)]:
+        notes.append(f"{corpus} is not held out from {', '.join(learnt)}, whose training data it is part of.")
     if any(record.length != evaluation["length"] for record in trained):
         notes.append(
             f"All are measured on windows of {evaluation['length']:,} tokens, which not all trained on."

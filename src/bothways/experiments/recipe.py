@@ -94,6 +94,6 @@ def check_tasks(tasks: Sequence[str], settings: Mapping[str, Any]) -> None:
         options_of(task)
     refuse_unknown(
         settings,
-        [*TextTaskSettings.names(), *SpectrumSettings.names(), *DECODING],
+        [*TextTaskSettings.names(), *SpectrumSettings.names(), *DECODING, "max_tokens"],
         "see `bothways eval --help`",
     )

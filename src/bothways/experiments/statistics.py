@@ -38,28 +38,35 @@ def summarise(runs: list[RunResult], baseline: str) -> list[dict[str, Any]]:
 
 
 def _described(metric: str, runs: list[RunResult], baselines: list[RunResult]) -> dict[str, Any]:
-    values = [run["metrics"][metric] for run in runs]
-    against = metric
-    if (
-        baselines
-        and (baselines[0]["method"] == STOCK or is_left_to_right(baselines[0]["method"]))
-        and without_future(metric) in runs[0]["metrics"]
-    ):
-        against = without_future(metric)
-    by_seed = {run["seed"]: run["metrics"][against] for run in baselines if against in run["metrics"]}
-    # A stock model has no seed, and so pairs with every one.
-    pairs = [
-        (run["metrics"][metric], by_seed[0 if baselines[0]["method"] == STOCK else run["seed"]])
-        for run in runs
-        if by_seed and (baselines[0]["method"] == STOCK or run["seed"] in by_seed)
-    ]
-    change = relative_change(pairs) if pairs and min(map(min, pairs)) > 0 else None
-    return {
+    values, pairs = [run["metrics"][metric] for run in runs], _paired(metric, runs, metric, baselines)
+    described = {
         "mean": fmean(values),
         "deviation": stdev(values) if len(values) > 1 else None,
-        "change": None if change is None else {"against": against, **change},
+        "change": _change(pairs, metric),
         "difference": interval([ours - theirs for ours, theirs in pairs]) if pairs else None,
     }
+    # The AC-GPT paper sets a figure with the future against a left-to-right model's without it.
+    twin = without_future(metric)
+    left_to_right = [run for run in baselines if run["method"] == STOCK or is_left_to_right(run["method"])]
+    if pairs := _paired(metric, runs, twin, left_to_right):
+        described["against_no_future"] = _change(pairs, twin)
+    return described
+
+
+def _paired(
+    metric: str, runs: list[RunResult], against: str, baselines: list[RunResult]
+) -> list[tuple[float, float]]:
+    """By seed. A stock model has none, and so pairs with every one."""
+    return [
+        (run["metrics"][metric], baseline["metrics"][against])
+        for run in runs
+        for baseline in baselines
+        if against in baseline["metrics"] and (baseline["method"] == STOCK or baseline["seed"] == run["seed"])
+    ]
+
+
+def _change(pairs: list[tuple[float, float]], against: str) -> dict[str, Any] | None:
+    return {"against": against, **relative_change(pairs)} if pairs and min(map(min, pairs)) > 0 else None
 
 
 def relative_change(pairs: Sequence[tuple[float, float]]) -> dict[str, float | None]:

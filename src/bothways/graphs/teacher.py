@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import openai
 
 from bothways import limits
-from bothways.config import TEACHER_KEY_VARIABLE, AnnotateSettings
+from bothways.config import OPENAI_KEY_VARIABLE, TEACHER_KEY_VARIABLE, AnnotateSettings
 from bothways.errors import BothwaysError, RowFailedError, first_line
 from bothways.graphs.graph import Graph, Interval
 from bothways.graphs.rules import from_spans
@@ -36,6 +36,7 @@ EXAMPLE = [
     },
 ]
 LONGEST_REPLY = 100_000
+OPENAI_HOST = "api.openai.com"
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -60,8 +61,10 @@ class Reply:
 
 class Teacher:
     def __init__(self, settings: AnnotateSettings) -> None:
-        self._settings, self._key = settings, os.getenv(TEACHER_KEY_VARIABLE, "").strip()
         address = urlsplit(settings.teacher or "")
+        is_openai = address.scheme == "https" and f".{address.hostname}".endswith(f".{OPENAI_HOST}")
+        self._variable = OPENAI_KEY_VARIABLE if is_openai else TEACHER_KEY_VARIABLE
+        self._settings, self._key = settings, os.getenv(self._variable, "").strip()
         self._name = f"The teacher at {address.netloc.rpartition('@')[2]}"  # without any password
         # The client backs off between retries, and waits as long as a Retry-After header asks.
         self._client = openai.OpenAI(
@@ -69,6 +72,7 @@ class Teacher:
             api_key=self._key or "none",
             timeout=settings.timeout,
             max_retries=settings.retries,
+            default_headers=None if is_openai else _without_openai_account(self._key),
         )
         self._optional: dict[str, Any] = {
             "response_format": {"type": "json_schema", "json_schema": SCHEMA},
@@ -135,9 +139,7 @@ class Teacher:
 
     def _failure(self, error: Exception) -> BothwaysError:
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
-            return BothwaysError(
-                f"{self._name} refuses the key", f"put a valid one in {TEACHER_KEY_VARIABLE}"
-            )
+            return BothwaysError(f"{self._name} refuses the key", f"put a valid one in {self._variable}")
         if isinstance(error, openai.NotFoundError):
             return BothwaysError(
                 f"{self._name} has no such path or model", "check --teacher and --teacher-model"
@@ -151,6 +153,14 @@ class Teacher:
             first_line(Exception(said)) if isinstance(error, openai.OpenAIError) else "not a chat completion"
         )
         return RowFailedError(f"{self._name} failed ({cause})", "check it, or lower --concurrency")
+
+
+def _without_openai_account(key: str) -> dict[str, Any]:
+    """Headers to override those that the client takes from the environment, which are OpenAI's alone."""
+    custom = (line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    names = ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name)]
+    omitted: dict[str, Any] = {name: openai.Omit() for name in names if name.lower() != "authorization"}
+    return omitted | {"Authorization": f"Bearer {key or 'none'}"}
 
 
 def repaired(reply: str, prompt: str, response: str) -> tuple[Graph, list[str]]:

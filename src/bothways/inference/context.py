@@ -98,8 +98,12 @@ def around(engine: Engine, first: int, end: int, count: int) -> range | None:
     return range(start, start + size)
 
 
+class NothingFitsError(BothwaysError):
+    """The search ran to its end, and found no fill."""
+
+
 def nothing_fits(first: int, last: int) -> BothwaysError:
     which = f"gap {first}" if first == last else f"gaps {first} to {last}"
-    return BothwaysError(
+    return NothingFitsError(
         f"Found nothing that fits {which}", "loosen the length, or raise --max-tokens or --effort"
     )

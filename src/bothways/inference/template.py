@@ -14,8 +14,13 @@ from bothways import limits
 from bothways.config import FillSettings
 from bothways.errors import BothwaysError
 
-# Letters and digits, joined by an inner apostrophe, hyphen or underscore, or by a number's point.
-WORD = r"[\p{L}\p{N}](?:[\p{L}\p{N}\p{M}]|['’_-][\p{L}\p{N}]|(?<=\p{N})[.,:]\p{N})*"
+# Invisible characters inside words: the soft hyphen, the Mongolian vowel separator, and the joiners.
+JOINER = r"[\u00ad\u180e\u200c\u200d\u2060]"
+# Letters and digits, joined by one of those, an inner apostrophe, hyphen or underscore, or a number's point.
+WORD = (
+    r"[\p{L}\p{N}](?:[\p{L}\p{N}\p{M}]|['’_-][\p{L}\p{N}]|(?<=\p{N})[.,:]\p{N}|"
+    rf"{JOINER}{{1,2}}[\p{{L}}\p{{N}}\p{{M}}])*"
+)
 BETWEEN_WORDS = ",? "
 ANYTHING = r"(?s)."
 UNSEEN = r"\s\p{Z}\p{C}"  # white space of any width, and control characters

@@ -8,18 +8,23 @@ import regex
 from bothways import limits
 from bothways.config import Punctuation, ScoreSettings
 from bothways.errors import BothwaysError
-from bothways.inference.template import UNDERSCORES, WORD, parse_spans
+from bothways.inference.template import JOINER, UNDERSCORES, WORD, parse_spans
 from bothways.options import in_range
 
 Offsets = tuple[int, int]
 
 # These scripts put no spaces between words, so each of their characters gets a row.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
+# Nor do Thai, Lao, Khmer and Burmese. Their letters mean nothing alone, so a row is a phrase between spaces.
+UNSEGMENTED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}]"
 _SPACED_WORD = WORD.replace(r"\p{L}", rf"[\p{{L}}--{UNSPACED}]")
 WORD_RULES = {
     "attach": regex.compile(rf"\p{{P}}*+{UNSPACED}[\p{{P}}\p{{M}}]*|[\S--{UNSPACED}]+", regex.V1),
-    "separate": regex.compile(rf"{_SPACED_WORD}|(?=\S)\X", regex.V1),
+    "separate": regex.compile(rf"{_SPACED_WORD}{JOINER}*|(?=\S)\X", regex.V1),
 }
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{UNSEGMENTED}]"
+# Not between two letters of a script that has spaces, nor between a letter and its accent.
+WORD_EDGE = rf"(?!\p{{M}})(?!(?<={_LETTER}[\p{{M}}{JOINER}]*){JOINER}*{_LETTER})"
 # Where a context and a text meet with no space: after an opening mark or a hyphen, and before a closing mark.
 OPEN_END = regex.compile(rf"(?:[\s\p{{Ps}}\p{{Pi}}¿¡，。、；：！？]|{UNSPACED}|\w[-–—/]|(?<!\S)[\"'$£€])\Z")
 CLOSING_START = regex.compile(
@@ -43,7 +48,7 @@ def word_offsets(text: str, punctuation: Punctuation) -> list[tuple[int, int]]:
 
 
 def is_unspaced(text: str) -> bool:
-    return regex.search(UNSPACED, text) is not None
+    return regex.search(UNSEGMENTED, text) is not None
 
 
 def is_one_word(text: str) -> bool:
@@ -126,10 +131,9 @@ def _locate(target: str, text: str, marked: list[tuple[int, int]]) -> tuple[str,
     if gap := regex.search(UNDERSCORES, text):
         return text[: gap.start()] + target + text[gap.end() :], [(gap.start(), gap.start() + len(target))]
 
-    letter = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}]"
     found = [
         match.span()
-        for match in regex.finditer(rf"(?V1)(?<!{letter}){regex.escape(target)}(?!{letter})", text)
+        for match in regex.finditer(f"{WORD_EDGE}{regex.escape(target)}{WORD_EDGE}", text, regex.V1)
     ]
     if not found:
         raise BothwaysError(

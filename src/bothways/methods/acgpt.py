@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from random import Random
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -138,8 +138,6 @@ class ACGPT(ConditionalMethod):
     copy_prompt: bool = field(default=False, kw_only=True)
     # Which slots a LoRA adapter acts on. With "copies", left-to-right prediction stays the base model's.
     adapter: Literal["all", "copies"] = field(default="all", kw_only=True)
-
-    former_defaults: ClassVar[Mapping[str, Any]] = {"copy_prompt": True, "adapter": "all"}
 
     @classmethod
     def on_own_samples(cls, given: Mapping[str, Any]) -> dict[str, Any]:

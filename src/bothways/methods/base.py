@@ -38,8 +38,6 @@ class Method(ABC):
     has_exact_likelihood: ClassVar[bool] = True  # if not, perplexity comes from `likelihood_bound`
     # If so, `compare` sets other methods' use of the future against this one's plain prediction.
     is_left_to_right_baseline: ClassVar[bool] = False
-    # For each setting that was added after a release, the value that the runs from before it had.
-    former_defaults: ClassVar[Mapping[str, Any]] = {}
     # Its defaults for random weights and running text. They apply together, if the user gives none of them.
     from_scratch: ClassVar[Mapping[str, Any]] = {}
 

@@ -16,10 +16,10 @@ The first sum penalises errors that neighbours share, and the second penalises s
 their tokens. S1 gives each layer a loss of its own, so the gradient may be cut at the head or between layers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from random import Random
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat
@@ -61,8 +61,6 @@ class GreenShell(Method):
     # How W starts. At zero the field sends no gradient into the layers at first. With none, r = u - t.
     readouts: Literal["zero", "random", "none"] = "zero"
     untie: bool = False  # gives a run without a cut the same head as one with a cut
-
-    former_defaults: ClassVar[Mapping[str, Any]] = {"readouts": "zero", "untie": False}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,7 +29,6 @@ class MLM(ConditionalMethod):
     _: KW_ONLY
     shift: bool = False  # whether a token is predicted from the slot before it
 
-    former_defaults: ClassVar[Mapping[str, Any]] = {"shift": False}
     # A small model leaves the unigram plateau only through examples that have few masks.
     from_scratch: ClassVar[Mapping[str, Any]] = {"shift": True, "most_given": 1.0, "unconditional": 0.0}
 

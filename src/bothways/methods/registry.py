@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
 
+from bothways import migrations
 from bothways.errors import BothwaysError, suggest
 from bothways.methods.acgpt import ACGPT
 from bothways.methods.base import METHODS, Method
@@ -71,7 +72,8 @@ def method_from_record(record: dict[str, Any]) -> Method:
     kind = known_method(record["name"]) or known_method(record["used_as"])
     if kind is None:
         raise BothwaysError(f"This run's method, {record['name']!r}, is not part of bothways", PLUGIN_HINT)
-    return kind.picked_from({**kind.former_defaults, **record["settings"]})
+    migrations.check_plugin(kind, record["settings"])
+    return kind.picked_from(record["settings"])
 
 
 def with_inherited(method: Method, base: RunRecord | None, chosen: Collection[str]) -> Method:

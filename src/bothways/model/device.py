@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import torch
 
-from bothways.config import AUTO_DEVICE
+from bothways.config import AUTO_DEVICE, FASTEST
 from bothways.errors import BothwaysError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -48,17 +48,24 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    """The named precision, or the one that suits the device. A checkpoint's own is ignored.
+    """The named precision, or the fastest on the device. A checkpoint's own is ignored.
 
     Most CPUs emulate half precision, many times slower, and MPS has it on some systems only.
     """
-    if name is not None:
+    if name not in (None, FASTEST):
         if name not in DTYPES:
-            raise BothwaysError(f"Unknown dtype {name!r}", f"use {', '.join(DTYPES)}")
+            raise BothwaysError(f"Unknown dtype {name!r}", f"use {', '.join(DTYPES)} or {FASTEST}")
         return DTYPES[name]
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32
+
+
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """Whatever the caller has set. Notebooks often turn them off, or work in inference mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

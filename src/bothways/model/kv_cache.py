@@ -40,11 +40,11 @@ class KVPool:
         self.forget()
 
     @staticmethod
-    def sized_for(model: Any, config: Any, most: int) -> "KVPool":
+    def sized_for(model: Any, config: Any, dtype: torch.dtype, most: int) -> "KVPool":
         """As many pages as fit in the free memory, up to `most`. The first forward pass allocates them."""
         devices = {weight.device for weight in model.parameters()}
         free = min(free_memory(device) * SHARE.get(device.type, USUAL_SHARE) for device in devices)
-        size = config.num_hidden_layers * page_width(config) * model.dtype.itemsize / len(devices)
+        size = config.num_hidden_layers * page_width(config) * dtype.itemsize / len(devices)
         most_idle = None if any(device.type == "cuda" for device in devices) else IDLE_PAGES_ON_CPU
         return KVPool(max(1, min(int(free / size), most, MOST_PAGES)), most_idle)
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Final, Literal, TypeVar, cast
 
 import torch
 from huggingface_hub import (
@@ -13,7 +14,6 @@ from huggingface_hub import (
     hf_hub_download,
     hf_hub_url,
     snapshot_download,
-    try_to_load_from_cache,
 )
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from transformers import (
@@ -31,8 +31,10 @@ from bothways.config import FRESH_RATES
 from bothways.errors import BothwaysError, first_line
 from bothways.hub import HubUnreachableError, is_not_found
 from bothways.model.copy_adapter import restrict_to_copies
+from bothways.model.device import free_memory
 from bothways.model.masked import is_masked
-from bothways.model.published import Published, recognised, unknown_variant
+from bothways.model.precision import NARROW, merged
+from bothways.model.published import Published, UnknownAttentionError, recognised, unknown_variant
 from bothways.model.shards import LATER, deferred_model, read_whole
 from bothways.model.tokenizer import Tokenizer, grow_embeddings
 from bothways.runs import (
@@ -41,9 +43,9 @@ from bothways.runs import (
     Checkpoint,
     RunFolder,
     RunRecord,
-    fingerprint,
     split_attention,
     stored_record,
+    weights_checksum,
 )
 
 T = TypeVar("T")
@@ -54,12 +56,15 @@ EXPORT_MARK = "bothways_method"
 
 # A device, or accelerate's name for spreading the layers evenly over all the GPUs.
 Place = torch.device | Literal["balanced"]
+AS_STORED: Final = "auto"  # transformers' name for the precision of a checkpoint's own weights
+Precision = torch.dtype | Literal["auto"]
+FLOAT32_SHARE = 0.7  # of the free memory, that float32 weights may take; keys and values need the rest
 
 
 def load_pretrained(
     name: str,
     device: Place,
-    dtype: torch.dtype,
+    dtype: Precision,
     four_bit: bool = False,
     attention: str | None = None,
     revision: str | None = None,
@@ -100,27 +105,39 @@ def _adapter_record(name: str, options: dict[str, Any]) -> RunRecord | None:
 
 
 def _with_exported_adapter(
-    name: str, record: RunRecord, options: dict[str, Any], device: Place, dtype: torch.dtype, four_bit: bool
+    name: str, record: RunRecord, options: dict[str, Any], device: Place, dtype: Precision, four_bit: bool
 ) -> Any:
     """transformers would load the newest revision of the base, and would not check a folder's weights."""
     from peft import PeftModel
 
-    if Path(base := str(record.base)).is_dir() and record.base_fingerprint not in (None, fingerprint(base)):
+    if Path(base := str(record.base)).is_dir() and record.base_fingerprint not in (
+        None,
+        weights_checksum(base),
+    ):
         raise BothwaysError(
             f"{name} is an adapter for other weights than {base} has", "put the original back"
         )
     place = torch.device("cpu") if device == LATER else device  # merging needs the weights
-    model = load_model(base, place, dtype, four_bit, record.base_revision).model
+    model = _base_model(base, place, _before_merging(record, dtype, four_bit), four_bit, record.base_revision)
     model = PeftModel.from_pretrained(model, name, torch_device=str(model.device), **_where(options))
-    return _for_inference(model, record, four_bit)
+    return _for_inference(model, record, dtype, four_bit)
 
 
-def _for_inference(model: Any, record: RunRecord, four_bit: bool) -> Any:
-    """An adapter is merged into its base, unless it acts on the copies alone or four bits would lose it."""
+def _is_merged(record: RunRecord, dtype: Precision, four_bit: bool) -> bool:
+    """An adapter is, unless it acts on the copies alone, or its base must stay as narrow as it is."""
+    return record.is_adapter and not record.adapts_only_copies and not four_bit and dtype != AS_STORED
+
+
+def _before_merging(record: RunRecord, dtype: Precision, four_bit: bool) -> Precision:
+    """Nothing is rounded until the adapter has been added."""
+    return AS_STORED if dtype in NARROW and _is_merged(record, dtype, four_bit) else dtype
+
+
+def _for_inference(model: Any, record: RunRecord, dtype: Precision, four_bit: bool) -> Any:
     if record.adapts_only_copies:
         restrict_to_copies(model)
-    elif record.is_adapter and not four_bit:
-        model = model.merge_and_unload().requires_grad_()
+    elif _is_merged(record, dtype, four_bit):
+        model = merged(model, cast(torch.dtype, dtype))
     return model.eval()
 
 
@@ -128,7 +145,7 @@ def _where(options: dict[str, Any]) -> dict[str, Any]:
     return {key: options.get(key) for key in ("revision", "local_files_only")}
 
 
-def load_weights(folder: Path, device: Place, dtype: torch.dtype, four_bit: bool = False) -> Any:
+def load_weights(folder: Path, device: Place, dtype: Precision, four_bit: bool = False) -> Any:
     placement = _placement(device, dtype, four_bit)
     return _from_anywhere(str(folder), lambda **options: _model(str(folder), placement | options))
 
@@ -139,7 +156,7 @@ def load_hf_tokenizer(folder: Path) -> Any:
     return _from_anywhere(str(folder), lambda **options: _tokenizer(str(folder), options))
 
 
-def _placement(device: Place, dtype: torch.dtype, four_bit: bool) -> dict[str, Any]:
+def _placement(device: Place, dtype: Precision, four_bit: bool) -> dict[str, Any]:
     """Each tensor goes from its shard straight to the device, so the whole model is never in memory twice."""
     placement: dict[str, Any] = {"dtype": dtype} | ({} if str(device) == "cpu" else {"device_map": device})
     if not four_bit:
@@ -176,6 +193,8 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
     try:
         # A model that was downloaded once needs no network, and does not change under its user.
         return read_once(is_local=True)
+    except UnknownAttentionError:
+        raise
     except BothwaysError:
         _check_hub(name)
     return read_once(is_local=False)
@@ -314,9 +333,57 @@ class LoadedModel:
     source: str  # what will give these same weights later, even if their run trains on
 
 
-def load_spread(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool) -> LoadedModel:
-    """Over all the GPUs if there are several, and otherwise on that device."""
+def exact_dtype(name: str, devices: list[torch.device]) -> Precision:
+    """For float32 arithmetic: float32 weights if there is room, and otherwise the checkpoint's own."""
+    try:
+        config = load_config(name)
+        with torch.device("meta"), quiet():
+            sizes = [weight.numel() for weight in _empty_model(config).parameters()]
+    except HubUnreachableError:
+        raise
+    except Exception:  # loading will say what is wrong, or it is an adapter that names its base
+        return torch.float32
+    free = sum(map(free_memory, devices))
+    if 4 * sum(sizes) <= FLOAT32_SHARE * free:
+        return torch.float32
+    record = stored_record(Path(name))
+    is_narrow = config.dtype in NARROW or (record is not None and record.is_adapter)
+    needed = 2 * sum(sizes) + 4 * max(sizes) if is_narrow else 4 * sum(sizes)
+    if needed > free:
+        raise BothwaysError(
+            f"{name} needs {needed / 1e9:,.1f} GB for float32 figures, and {free / 1e9:,.1f} GB is free",
+            "use a smaller model, or accept rounder figures with --dtype bfloat16 or 4bit",
+        )
+    return AS_STORED
+
+
+def restore_buffers(model: Any) -> None:
+    """A model that is built in 16 bits rounds the constants that it computes, such as a scale."""
+    from accelerate import init_empty_weights
+
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with init_empty_weights(include_buffers=False), quiet():
+        exact = _empty_model(model.config)
+    saved, own = exact.state_dict().keys(), dict(model.named_buffers())
+    for name, buffer in exact.named_buffers():
+        if name not in saved and name in own and own[name].dtype in NARROW:
+            own[name].data = buffer.to(own[name].device)
+
+
+def _empty_model(config: Any) -> Any:
+    kind = AutoModelForMaskedLM if is_masked(config) else AutoModelForCausalLM
+    return kind.from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+
+
+def spread_over(device: torch.device) -> list[torch.device]:
     if device.type not in SPREAD_DEVICES or torch.cuda.device_count() < 2:
+        return [device]
+    return [torch.device(device.type, index) for index in range(torch.cuda.device_count())]
+
+
+def load_spread(name: str, device: torch.device, dtype: Precision, four_bit: bool) -> LoadedModel:
+    """Over all the GPUs if there are several, and otherwise on that device."""
+    if len(spread_over(device)) == 1:
         return load_model(name, device, dtype, four_bit)
     loaded = load_model(name, "balanced", dtype, four_bit)
     if any(weight.is_meta for weight in loaded.model.parameters()):  # accelerate has offloaded them
@@ -328,7 +395,7 @@ def load_spread(name: str, device: torch.device, dtype: torch.dtype, four_bit: b
 
 
 def load_model(
-    name: str, device: Place, dtype: torch.dtype, four_bit: bool = False, revision: str | None = None
+    name: str, device: Place, dtype: Precision, four_bit: bool = False, revision: str | None = None
 ) -> LoadedModel:
     path = Path(name)
     if name in FRESH_RATES and not path.is_dir():
@@ -338,9 +405,9 @@ def load_model(
     record, checkpoint = run.record(), run.checkpoint_to_use(path)
     if record.is_adapter and device == LATER:  # merging needs the weights
         device = torch.device("cpu")
-    model = load_checkpoint(run, checkpoint, device, dtype, four_bit)
+    model = load_checkpoint(run, checkpoint, device, _before_merging(record, dtype, four_bit), four_bit)
     return LoadedModel(
-        _for_inference(model, record, four_bit),
+        _for_inference(model, record, dtype, four_bit),
         load_hf_tokenizer(run.tokenizer_folder),
         record,
         str(checkpoint.absolute_path),
@@ -348,7 +415,7 @@ def load_model(
 
 
 def _open_pretrained(
-    name: str, device: Place, dtype: torch.dtype, four_bit: bool, revision: str | None
+    name: str, device: Place, dtype: Precision, four_bit: bool, revision: str | None
 ) -> LoadedModel:
     place, attention = split_attention(name)
     model, tokenizer, record = load_pretrained(place, device, dtype, four_bit, attention, revision)
@@ -356,26 +423,27 @@ def _open_pretrained(
     return LoadedModel(model, tokenizer, record, source + name.removeprefix(place))
 
 
-def local_copy(name: str) -> tuple[Path | None, str | None]:
-    """The folder that holds a model's files on this machine, and their revision if they are from the hub."""
-    if (folder := Path(place := split_attention(name)[0])).is_dir():
-        return folder, None
-    with suppress(HFValidationError):
-        if isinstance(config := try_to_load_from_cache(place, "config.json"), str):
-            return Path(config).parent, Path(config).parent.name
-    return None, None
-
-
-def load_base(run: RunFolder, device: Place, dtype: torch.dtype, four_bit: bool = False) -> Any:
+def load_base(run: RunFolder, device: Place, dtype: Precision, four_bit: bool = False) -> Any:
     """The model that a run began from. One from the hub has the revision that it had then."""
     record = run.record()
     name = record.find_base(run.path)
     revision = None if Path(split_attention(name)[0]).is_dir() else record.base_revision
-    return load_model(name, device, dtype, four_bit, revision).model
+    return _base_model(name, device, dtype, four_bit, revision)
+
+
+def _base_model(name: str, device: Place, dtype: Precision, four_bit: bool, revision: str | None) -> Any:
+    """The weights that an adapter goes on."""
+    record = stored_record(Path(name))
+    if dtype == AS_STORED and record is not None and record.is_adapter:  # its own adapter must be merged
+        dtype = torch.float32
+    try:
+        return load_model(name, device, dtype, four_bit, revision).model
+    except UnknownAttentionError:  # any will do, since the adapter's own method sets it
+        return load_model(f"{name}@full", device, dtype, four_bit, revision).model
 
 
 def load_checkpoint(
-    run: RunFolder, checkpoint: Checkpoint, device: Place, dtype: torch.dtype, four_bit: bool = False
+    run: RunFolder, checkpoint: Checkpoint, device: Place, dtype: Precision, four_bit: bool = False
 ) -> Any:
     """The model as it was in training."""
     record = run.record()
@@ -395,6 +463,17 @@ def load_checkpoint(
             f"The adapter in {run.path} does not fit {record.base}, which has changed",
             "put the original back",
         ) from None
+
+
+def load_config(name: str) -> Any:
+    run, (place, attention) = RunFolder.holding(Path(name)), split_attention(name)
+    place = place if run is None else str(run.tokenizer_folder)
+
+    def read(**options: bool) -> Any:
+        known = recognised(place, attention, options)
+        return AutoConfig.from_pretrained(place, **options) if known is None else known.config
+
+    return _from_anywhere(place, read)
 
 
 def load_description(name: str) -> tuple[Any, Any, RunRecord | None]:

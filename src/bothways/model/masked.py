@@ -58,5 +58,5 @@ class MaskedRunner(ModelRunner):
 
         with self.inference(), self.model.base_model.register_forward_hook(select):
             given = {"input_ids": tokens.to(self.device), "attention_mask": is_real.long().to(self.device)}
-            logits: Tensor = self.model(**given, return_dict=True).logits[0]
+            logits: Tensor = self.forward(**given, return_dict=True).logits[0]
         return logits

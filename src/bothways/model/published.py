@@ -4,7 +4,6 @@ Each ships remote code, but only to change the attention mask, which a layout do
 """
 
 import re
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,15 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, Qwen2Tokenizer
 
-from bothways.errors import BothwaysError, BothwaysWarning
+from bothways.errors import BothwaysError
 from bothways.runs import RunRecord
 
 SOUNDS_LIKE_DIFFUSION = re.compile("diffu|dllm|mdlm|bd3|llada|dream|sdar|a2d", re.IGNORECASE)
 QUERY_TOKENS = 512  # how long a conditional query is, where there is a choice
+
+
+class UnknownAttentionError(BothwaysError):
+    """The weights are fine, but nothing says which attention they were trained under."""
 
 
 @dataclass(frozen=True)
@@ -157,11 +160,9 @@ def _block_size(name: str, variant: Variant, values: dict[str, Any], attention: 
         names = [name, str(folder.resolve())] if folder.is_dir() else [name]
         told = (re.findall("bd3lm|mdlm", one.lower()) for one in (*names, str(values.get("_name_or_path"))))
         if (kind := next((found[-1] for found in told if found), None)) is None:
-            warnings.warn(
-                f"{name} does not say how it was trained, so it gets full attention; "
-                f"add @full to its name to confirm that, or @block{DLLM_BLOCK} for a block model.",
-                BothwaysWarning,
-                stacklevel=1,
+            raise UnknownAttentionError(
+                f"{name} does not say how it was trained",
+                f"add @full to its name for masked diffusion, or @block{DLLM_BLOCK} for block diffusion",
             )
         return DLLM_BLOCK if kind == "bd3lm" else None
     return variant.block_size and int(values.get("bd_size") or values.get("block_size") or variant.block_size)

@@ -24,6 +24,7 @@ from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, to_device
 from bothways.model.hooks import LogitScaling, declared_scaling, stopping_before_head, trace_head
 from bothways.model.kv_cache import KVPool
 from bothways.model.paged import BatchShape, PagedBatch, PagedMetadata
+from bothways.model.precision import Widened
 from bothways.model.tokenizer import Tokenizer
 
 NOT_A_NUMBER = "The model's output is not a number", "use --dtype float32, or check its weights"
@@ -41,7 +42,7 @@ class ModelRunner:
     def __init__(self, model: Any) -> None:
         attention.register()
         self.model = model
-        self.forward = model  # training puts its distributed wrapper here
+        self.forward = model  # or a wrapper, which widens its weights or spans processes
         self.config = model.config.get_text_config(decoder=True)
         self.context = context_length(self.config)
         self.layout_error: str | None = None  # why layouts cannot run here, if the load-time check says so
@@ -52,6 +53,18 @@ class ModelRunner:
         self._modules = [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]
         unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
+
+    def widen(self) -> None:
+        """From now on, compute in float32 whatever the precision of the weights."""
+        self.forward = Widened(self.model)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the arithmetic."""
+        return torch.float32 if isinstance(self.forward, Widened) else self.model.dtype
+
+    def _in_own_precision(self, module: nn.Module) -> nn.Module:
+        return Widened(module) if isinstance(self.forward, Widened) else module
 
     @property
     def device(self) -> torch.device:
@@ -82,14 +95,16 @@ class ModelRunner:
             raise BothwaysError(
                 f"{self.config.model_type} models change their logits after the head", "use renormalise=head"
             )
-        return head
+        return self._in_own_precision(head)
 
     @cached_property
     def output_layer(self) -> nn.Module | None:
         """It turns the states of `run_to_states` into logits. None if only the model's own forward can."""
         with self.inference():
             scaling = declared_scaling(self.model, self._probe) if self._slices_logits else None
-        return None if scaling is None else nn.Sequential(self.model.get_output_embeddings(), scaling)
+        if scaling is None:
+            return None
+        return self._in_own_precision(nn.Sequential(self.model.get_output_embeddings(), scaling))
 
     def _probe(self) -> Tensor:
         """Any three predictions, by whichever attention function is installed."""
@@ -301,6 +316,6 @@ def _unreported_window(runner: ModelRunner, metadata: AttentionMetadata) -> bool
 def _close(ours: Tensor, native: Tensor, runner: ModelRunner) -> bool:
     """Within rounding, measured against how much the logits vary at all."""
     # A GPU may be set to run float32 matmuls in TF32.
-    tolerance = 0.1 if torch.finfo(runner.model.dtype).bits < 32 else 5e-4 if native.is_cpu else 1e-2
+    tolerance = 0.1 if torch.finfo(runner.dtype).bits < 32 else 5e-4 if native.is_cpu else 1e-2
     ours, native = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (ours, native))
     return bool((ours - native).norm() <= native.norm() * tolerance)

@@ -18,12 +18,16 @@ from bothways.report.text import duration, figure, visible, without_future
 HOW_TO_READ = (
     "Each figure is a mean over seeds, with their standard deviation. A change is against {baseline} on the "
     "same seeds, with a 95% interval; the held-out text is fixed, so the interval does not cover another "
-    "choice of it. Where the baseline never trained on the future, a figure with the future is set against "
-    "the baseline's without it. A change in a perplexity or a speed is relative; any other is a difference."
+    "choice of it. A change in a perplexity or a speed is relative; any other is a difference."
+)
+AGAINST_NO_FUTURE = "vs no future"
+HOW_TO_READ_FUTURE = (
+    f'"{AGAINST_NO_FUTURE}" is the comparison of the AC-GPT paper: '
+    "a figure with the future, against {baseline}'s figure without it."
 )
 RELATIVE = re.compile("perplexity|unconditional|future|_per_|passes")  # metrics whose change is a ratio
 SPEEDS = {"tokens_per_pass": "tokens a pass", "tokens_per_second": "tokens a second, at batch 1"}
-NOT_QUALITY = (*SPEEDS, "passes", "parsed")
+NOT_QUALITY = (*SPEEDS, "passes", "parsed", "truncated")
 BOUNDED = ("perplexity", "bits_per_byte")  # for a method with no exact likelihood
 SHARE = "field_share"
 MOST_QUALITIES = 4
@@ -41,6 +45,7 @@ class Estimate:
     change: str = ""
     interval: str = ""
     is_clear: bool = False  # whether the interval excludes zero
+    against_no_future: tuple[str, str] = ("", "")  # the change and its interval
 
     @classmethod
     def of_metric(cls, name: str, metric: dict[str, Any]) -> "Estimate":
@@ -49,16 +54,21 @@ class Estimate:
         change, form = (
             (metric["change"], "+.1%") if RELATIVE.search(name) else (metric.get("difference"), "+.3f")
         )
-        if change is None or change["low"] is None:
-            return cls(mean, deviation, "" if change is None else format(change["mean"], form))
-        interval = f"[{change['low']:{form}}, {change['high']:{form}}]"
-        return cls(
-            mean, deviation, format(change["mean"], form), interval, change["low"] * change["high"] > 0
-        )
+        is_clear = change is not None and change["low"] is not None and change["low"] * change["high"] > 0
+        paper = _change_as_text(metric.get("against_no_future"), "+.1%")
+        return cls(mean, deviation, *_change_as_text(change, form), is_clear, paper)
 
     @classmethod
     def of_seeds(cls, values: list[float]) -> "Estimate":
         return cls(figure(fmean(values)), figure(stdev(values)) if len(values) > 1 else "")
+
+
+def _change_as_text(change: dict[str, Any] | None, form: str) -> tuple[str, str]:
+    """Its mean and its interval, either of which may be lacking."""
+    if change is None:
+        return "", ""
+    interval = "" if change["low"] is None else f"[{change['low']:{form}}, {change['high']:{form}}]"
+    return format(change["mean"], form), interval
 
 
 @dataclass(frozen=True)
@@ -216,29 +226,36 @@ def tables(results: Mapping[str, Any]) -> RenderableType:
     for group in _groups(results):
         parts.append(Text(visible(group.heading), "bold"))
         for metric in (name for name in group.metrics if not name.endswith("_no_future")):
-            twin = without_future(metric)
-            headings = ["mean", "±", *["no future"] * (twin in group.metrics), "change", "95% interval"]
-            rows = [
-                (
-                    name,
-                    [
-                        c.mean,
-                        c.deviation,
-                        *([cells[twin].mean] if twin in cells else []),
-                        c.change,
-                        c.interval,
-                    ],
-                )
-                for name, cells in group.metric_rows
-                if (c := cells.get(metric))
-            ]
-            parts += [number_table(metric, headings, rows), Text()]
+            parts += [_metric_table(group, metric), Text()]
         if decodings := group.decoding_rows:
             rows = [(label, [*map(figure, means.values())]) for label, means in decodings]
             parts += [number_table("decoding", [*decodings[0][1]], rows), Text()]
         rows = [(name, [*costs.values()]) for name, costs in group.cost_rows]
         parts += [number_table("cost", [*group.cost_rows[0][1]], rows), Text()]
     return Group(*parts, *(Text(visible(note), "dim") for note in _notes(results)))
+
+
+def _metric_table(group: RunGroup, metric: str) -> RenderableType:
+    twin = without_future(metric)
+    rows = {
+        name: {
+            "mean": cells[metric].mean,
+            "±": cells[metric].deviation,
+            "no future": cells[twin].mean if twin in cells else "",
+            "change": cells[metric].change,
+            "95% interval": cells[metric].interval,
+            AGAINST_NO_FUTURE: cells[metric].against_no_future[0],
+        }
+        for name, cells in group.metric_rows
+        if metric in cells
+    }
+    optional = ("no future", AGAINST_NO_FUTURE)
+    headings = [
+        heading
+        for heading in next(iter(rows.values()))
+        if heading not in optional or any(row[heading] for row in rows.values())
+    ]
+    return number_table(metric, headings, [(name, [row[h] for h in headings]) for name, row in rows.items()])
 
 
 def report(results: Mapping[str, Any]) -> Markup:
@@ -257,7 +274,11 @@ def _groups(results: Mapping[str, Any]) -> Iterator[RunGroup]:
 
 
 def _notes(results: Mapping[str, Any]) -> list[str]:
-    return [*results["notes"], HOW_TO_READ.format(baseline=results["baseline"])]
+    has_future = any(
+        "against_no_future" in one for row in results["summary"] for one in row["metrics"].values()
+    )
+    readings = [HOW_TO_READ, HOW_TO_READ_FUTURE] if has_future else [HOW_TO_READ]
+    return [*results["notes"], *(text.format(baseline=results["baseline"]) for text in readings)]
 
 
 def _costs(row: dict[str, Any]) -> dict[str, str]:

@@ -32,7 +32,7 @@ def number_column(heading: str | Text) -> Column:
 
 
 def number_table(title: str, headings: list[str], rows: Iterable[tuple[str, Iterable[str]]]) -> Table:
-    table = new_table(Column(title, min_width=16, overflow="fold"), *map(number_column, headings))
+    table = new_table(Column(title, min_width=13, overflow="fold"), *map(number_column, headings))
     for label, cells in rows:
         table.add_row(Text(visible(label)), *map(Text, cells))
     return table

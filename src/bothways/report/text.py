@@ -1,6 +1,8 @@
 """Making users' text safe to show, and long things short."""
 
+import json
 import re
+from typing import Any
 
 # Control characters move a terminal's cursor, direction overrides reorder a line, and a lone
 # surrogate cannot be written at all.
@@ -12,6 +14,11 @@ NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 def visible(text: str, keep: str = "") -> str:
     """The text with each unsafe character written as its escape, except for those in `keep`."""
     return UNSAFE.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
+
+
+def json_line(record: dict[str, Any]) -> str:
+    """Readable in any script, with nothing in it that a terminal or a line reader would act on."""
+    return UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False)) + "\n"
 
 
 def inert(cell: str) -> str:

@@ -25,9 +25,9 @@ class Task:
     option_sets: tuple[tuple[str, ...], ...] = ()  # a task's name may have one option from each set
     answer_pattern: str = ""  # its first group is the answer in a response
     distributions: tuple[str, ...] = ()  # options that each get a metric of their own
-    max_tokens: int | None = None  # to generate; by default as many as the longest true response has
+    max_tokens: int = 256  # that a model gets for an answer, unless it has learned their form
+    has_fixed_form: bool = True  # whether a program writes its responses, so that their length is known
     whole_words: bool = False  # whether a fresh tokenizer should give each field one token
-    label: str = ""  # what a model may write before an answer that a file gives bare
 
     def answer_in(self, response: str) -> str | None:
         found = re.search(self.answer_pattern, response)

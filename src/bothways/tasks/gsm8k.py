@@ -24,4 +24,10 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
         yield Problem(question, CALCULATION.sub("", solution), solution.rpartition("####")[2].strip(), graph)
 
 
-GSM8K = Task("gsm8k", problems, answer_pattern=r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)", max_tokens=256)
+GSM8K = Task(
+    "gsm8k",
+    problems,
+    answer_pattern=r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)",
+    max_tokens=512,
+    has_fixed_form=False,
+)

@@ -97,5 +97,4 @@ STG = Task(
     r"^\s*(?:Answer:\s*)?(High|Low|\d+(?:\.\d+)?)",
     DISTRIBUTIONS,
     whole_words=True,
-    label="Answer: ",
 )

@@ -30,7 +30,13 @@ from bothways.layout.core import Layout
 from bothways.layout.sparse import Ranges
 from bothways.methods.base import Method, Objective
 from bothways.methods.registry import prepare_model, with_inherited
-from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, choose_dtype, free_memory
+from bothways.model.device import (
+    CPU_CHUNK_LOGITS,
+    GPU_CHUNK_LOGITS,
+    choose_dtype,
+    free_memory,
+    with_gradients,
+)
 from bothways.model.fresh import SIZES, fresh_config
 from bothways.model.hooks import LogitScaling, decoder_layers
 from bothways.model.load import LoadedModel, load_description, quiet
@@ -42,7 +48,7 @@ from bothways.training import memory
 from bothways.training.dataloader import lay_out
 from bothways.training.job import TrainJob
 from bothways.training.rows import RowLoader, tokenise
-from bothways.training.setup import learned_tokenizer
+from bothways.training.setup import learned_tokenizer, room_needed
 from bothways.training.step import MOMENT_BYTES, batch_of, checkpoint_activations
 from bothways.training.trainer import Budget
 
@@ -219,11 +225,15 @@ def _counts(module: nn.Module) -> tuple[int, int]:
     return sum(one.numel() for one in module.parameters()) - trained, trained
 
 
+@with_gradients()
 def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRunResult:
     machine, reporter = Machine.described(asked, job.settings), Reporter(quiet=not progress)
     job = job.on_gpus(machine.devices) if machine.is_gpu else job
     with reporter.waiting("reading the model's config"):
         described = _described(job.settings)
+    job = job.with_room_for(room_needed(job, described[0], described[1], reporter))
+    if job.settings.is_fresh:  # its context follows the length
+        described = fresh_config(SIZES[job.settings.model], described[1], job.settings.length), *described[1:]
     config = described[0].get_text_config(decoder=True)
     depth = config.num_hidden_layers
     try:
@@ -237,7 +247,7 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
 
     method = shallow.method
     settings = job.for_model(method, at_full_depth(lambda one: one.base_weights), context_length(config))
-    steps, slots = _steps_and_slots(settings, method, shallow, reporter)
+    steps, slots = _steps_and_slots(settings, method, shallow, reporter, job.may_cut)
     resident = {part: at_full_depth(lambda one: one.resident()[part]) for part in shallow.resident()}  # noqa: B023
 
     @cache
@@ -283,7 +293,7 @@ def _described(settings: TrainSettings) -> tuple[Any, Any, Any]:
 
 
 def _steps_and_slots(
-    settings: TrainSettings, method: Method, fake: FakeTraining, reporter: Reporter
+    settings: TrainSettings, method: Method, fake: FakeTraining, reporter: Reporter, may_cut: bool
 ) -> tuple[int | None, int]:
     """Only a budget in epochs needs the whole corpus."""
     if settings.steps or settings.tokens or settings.minutes:
@@ -292,7 +302,8 @@ def _steps_and_slots(
     with TemporaryDirectory() as folder:
         template = settings.chat_template and read_template(settings.chat_template)
         chat = Chat(fake.tokenizer, template, settings.chat_template_kwargs)
-        loader = RowLoader(Path(folder), settings, tokenise(Path(folder), settings, chat, reporter, method))
+        corpus = tokenise(Path(folder), settings, chat, reporter, method, may_cut=may_cut)
+        loader = RowLoader(Path(folder), settings, corpus)
         rows = lay_out(loader.training(0, range(SAMPLED_ROWS)), method, fake.blank)
     slots = sum(len(layout) for row in rows for _, layouts in row for layout in layouts)
     return Budget(settings, len(loader)).steps, round(slots / SAMPLED_ROWS * settings.batch_size)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,10 @@ from huggingface_hub.errors import HFValidationError
 from safetensors.torch import load_file, save_file
 
 from bothways import storage
-from bothways.config import ExportSettings, TrainSettings
+from bothways.config import IN_PYTHON, ExportSettings, TrainSettings
 from bothways.data.chat import Chat
-from bothways.data.lent import LENT_PREFIX
 from bothways.errors import BothwaysError, attempt, first_line
-from bothways.hub import DATASET_NAME, is_not_found
+from bothways.hub import DATASET_NAME, SECONDS_TO_ANSWER, is_not_found
 from bothways.methods.registry import method_from_record
 from bothways.model.device import choose_dtype
 from bothways.model.load import EXPORT_MARK, load_description, load_hf_tokenizer, load_model, quiet
@@ -32,25 +32,28 @@ CPU = torch.device("cpu")
 def export_run(named: Path, out: Path, settings: ExportSettings) -> Path:
     if (run := RunFolder.holding(named)) is None:
         raise BothwaysError(f"{named} is not a run folder", "name one that `bothways train` wrote")
-    if storage.contents(out) or any(out.glob(".*")):
+    if storage.contents(out) or any(path.name != storage.UNFINISHED for path in out.glob(".*")):
         raise BothwaysError(f"{out} is not empty", "name a new or empty --out")
     if settings.push is not None:
         try:
             hf_hub_url(settings.push, EXPORT_FILE)  # checks the name
         except HFValidationError:
             raise BothwaysError(f"{settings.push!r} is not a name for the hub", "write OWNER/NAME") from None
+        with suppress(ConnectionError):  # the export is still worth having, and the push asks again
+            _refuse_public(settings.push, settings.public)
     checkpoint, record = run.checkpoint_to_use(named), _shareable(run.record(), settings.base)
     if record.adapts_only_copies and not settings.adapter:
         raise BothwaysError(
             "This run's adapter acts on the copies alone, and cannot be merged", "add --adapter"
         )
     tokenizer = load_hf_tokenizer(run.tokenizer_folder)
-    with storage.whole_folder(out.resolve()) as folder, quiet():
+    config = ADAPTER_CONFIG if settings.adapter else "config.json"  # nothing loads a folder without it
+    with storage.whole_folder(out.resolve(), last=config) as folder, quiet():
         (_write_adapter if settings.adapter else _write_merged)(checkpoint, record, settings, folder)
         tokenizer.save_pretrained(folder)
         record.write(folder / EXPORT_FILE)
         storage.write_text(
-            folder / "README.md", _card(checkpoint, record, settings, settings.push or out.name)
+            folder / "README.md", _card(checkpoint, record, settings, settings.push or out.resolve().name)
         )
     if settings.push is not None:
         _push(out, settings.push, settings.public)
@@ -101,7 +104,7 @@ def _shareable(record: RunRecord, base: str | None) -> RunRecord:
     """Without the name of any file or folder."""
 
     def public(name: str | None) -> str | None:
-        return LOCAL if name and (os.path.isabs(name) or name.startswith(LENT_PREFIX)) else name  # noqa: PTH117
+        return LOCAL if name and (os.path.isabs(name) or name.startswith(IN_PYTHON)) else name  # noqa: PTH117
 
     if base is not None and record.base is None:
         raise BothwaysError("This run began from random weights", "drop --base")
@@ -157,11 +160,33 @@ def _card(checkpoint: Checkpoint, record: RunRecord, settings: ExportSettings, n
     return f"---\n{metadata.to_yaml()}\n---\n\n{model_card(facts)}"
 
 
+def _refuse_public(name: str, is_allowed: bool) -> None:
+    """Anyone can see a public repository, so one that is not found is not public."""
+    if is_allowed:
+        return
+    try:
+        is_private = HfApi().model_info(name, timeout=SECONDS_TO_ANSWER).private
+    except Exception as error:  # the hub's client raises many kinds of error
+        if is_not_found(error):
+            return
+        raise ConnectionError(f"the hub does not say whether it is private: {first_line(error)}") from None
+    if not is_private:
+        raise BothwaysError(f"{name} is a public repository", "add --public, or push to another")
+
+
 def _push(folder: Path, name: str, is_public: bool) -> None:
     hub = HfApi()
     try:
         made = hub.create_repo(name, private=not is_public, exist_ok=True)
-        hub.upload_folder(repo_id=made.repo_id, folder_path=folder, commit_message="Export from bothways")
+        _refuse_public(made.repo_id, is_public)
+        hub.upload_folder(
+            repo_id=made.repo_id,
+            folder_path=folder,
+            commit_message="Export from bothways",
+            ignore_patterns=f"{storage.MOUNT_POINTS_OWN}/*",
+        )
+    except BothwaysError:
+        raise
     except Exception as error:  # the hub's client raises many kinds of error
         cause = "the hub refuses your token" if is_not_found(error) else first_line(error)
         raise BothwaysError(

@@ -8,26 +8,29 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from bothways import limits, storage
+from bothways import limits, migrations, storage
 from bothways.config import (
     ADJUSTABLE,
     BUDGETS,
     FRESH_RATES,
     GPU_BATCH,
     GPU_LENGTH,
+    IN_PYTHON,
     OWN_SAMPLES,
     PRETRAINED_RATES,
     PROMPTED_LENGTH,
+    DataName,
     DataSettings,
     TrainSettings,
 )
 from bothways.data.corpus import Corpus
-from bothways.data.lent import LENT_PREFIX
+from bothways.data.sources import Source, source_of
 from bothways.data.text import TextFile
-from bothways.errors import BothwaysError, first_line
+from bothways.errors import BothwaysError, attempt, first_line
 from bothways.evaluation.registry import Evaluation, options_of, prepare_evaluation
+from bothways.fingerprint import Fingerprint
 from bothways.options import refuse_unknown, underscored, validated
 from bothways.runs import Checkpoint, RunFolder
 from bothways.tasks.registry import held_out
@@ -35,11 +38,14 @@ from bothways.tasks.registry import held_out
 if TYPE_CHECKING:
     from bothways.methods.base import Method
 
+Name = TypeVar("Name", bound=DataName)
+
 RECIPE_FORMAT = 1
 SAMPLED_TOKENS, FEWEST_SAMPLED = 128_000, 256
-LOADED_MODEL = f"{LENT_PREFIX}model"
+LOADED_MODEL = f"{IN_PYTHON}model"
 FENCE_AROUND_RECIPE = re.compile(r"\A\s*```\w*|```\s*\Z")  # as when it is copied from the docs
 FOR_PROMPTS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 2}
+LENGTH_STEP = 64
 # From the rate that we tuned at 135M, this falls to the 2e-4 that is customary at 8B.
 FULL_RATE_WEIGHTS, RATE_EXPONENT = 400e6, 0.75
 
@@ -59,6 +65,16 @@ class TrainJob:
         usual = {"length": GPU_LENGTH, "batch_size": math.ceil(GPU_BATCH / count) * count}
         changes = {name: value for name, value in usual.items() if name not in self.chosen}
         return replace(self, settings=self.settings.replace(**changes))
+
+    @property
+    def may_cut(self) -> bool:
+        """Whether an example may be cut short, as it may only to a length that the user chose."""
+        return "length" in self.chosen
+
+    def with_room_for(self, tokens: int) -> "TrainJob":
+        """With a default length that holds an example of that many."""
+        length = max(self.settings.length, math.ceil(tokens / LENGTH_STEP) * LENGTH_STEP)
+        return replace(self, settings=self.settings.replace(length=min(length, limits.ROW_TOKENS)))
 
     def for_model(self, method: "Method", weights: int, context: int | None) -> TrainSettings:
         """A large model gets a lower LoRA rate. A default length gives way to a short context."""
@@ -112,10 +128,8 @@ def read_job(
         raise BothwaysError(
             f"{settings.model} has random weights, and no samples to learn from", "give other --data"
         )
-    if overwrite and Path(settings.model).is_relative_to(run.path.resolve()):
-        raise BothwaysError(
-            f"--overwrite would delete {settings.model}, the model to train", "name another --out"
-        )
+    if run.record_file.is_file() and not (resume and run.checkpoints()):
+        _refuse_deleting_inputs(run, settings, recipe)
     if record is None:
         if Corpus(settings, samples=run.samples_file).check():
             settings = settings.replace(**{k: v for k, v in FOR_PROMPTS.items() if k not in values})
@@ -130,7 +144,9 @@ def read_job(
                 f"{tracker} is not installed", f"run `pip install {tracker}`, or drop --track"
             )
 
-    stored = {} if record is None else {**_kind(method).former_defaults, **record.method["settings"]}
+    stored = {} if record is None else record.method["settings"]
+    if record is not None:
+        migrations.check_plugin(_kind(method), stored)
     chosen = configured(method, values, stored)
     chosen.check(settings)
     check_sharding(settings.fsdp, chosen)
@@ -138,12 +154,12 @@ def read_job(
     if chosen.needs_graphs and record is None:
         Corpus(settings, with_graphs=True).check_graphs()
     if record is not None:
-        before = {
-            "method": record.method["name"],
-            **stored,
-            **TrainSettings.picked_from(record.settings).model_dump(mode="json"),
-        }
-        _refuse_changes(run, before, {"method": chosen.name, **asdict(chosen), **settings.model_dump()})
+        before = _fingerprint(record.method["name"], stored, TrainSettings.picked_from(record.settings))
+        _fingerprint(chosen.name, asdict(chosen), settings).require_same(
+            before,
+            f"{run.path} was trained",
+            "resume it as it was, or start again with --overwrite or a new --out",
+        )
     own = {} if isinstance(method, str) else _not_defaults(method)
     return TrainJob(chosen, settings, run, resume, frozenset([*values, *stored, *own]), overwrite)
 
@@ -219,21 +235,33 @@ def check_folder(run: RunFolder, may_hold_a_run: bool) -> None:
         raise BothwaysError(f"{run.path} holds other files, such as {held[0]}", "name a new or empty --out")
 
 
-def absolute_name(name: str) -> str:
-    path = Path(name).expanduser()
-    if not path.exists():
+def absolute_name(name: Name) -> Name:
+    if not isinstance(name, str) or not (path := Path(name).expanduser()).exists():
         return name
-    return str(path.resolve() if (checkpoint := Checkpoint.at(path)) is None else checkpoint.absolute_path)
+    checkpoint = Checkpoint.at(path)
+    return cast(Name, str(path.resolve() if checkpoint is None else checkpoint.absolute_path))
 
 
-def _refuse_changes(run: RunFolder, before: dict[str, Any], now: dict[str, Any]) -> None:
-    # The data may move. Its tokens are compared instead of its name.
-    for name in (name for name in now if name in before and name not in (*ADJUSTABLE, "data", "validation")):
-        if (list(now[name]) if isinstance(now[name], tuple) else now[name]) != before[name]:
-            raise BothwaysError(
-                f"{run.path} was trained with {name} = {before[name]!r}, not {now[name]!r}",
-                "resume it as it was, or start again with --overwrite or a new --out",
-            )
+def _fingerprint(method: str, own: Mapping[str, Any], settings: TrainSettings) -> Fingerprint:
+    shared = {name: value for name, value in settings if name not in ADJUSTABLE}
+    return Fingerprint({"method": method, **own, **shared})
+
+
+def _refuse_deleting_inputs(run: RunFolder, settings: TrainSettings, recipe: str | Path | None) -> None:
+    """The run that replaces another clears its folder."""
+    if Path(settings.model).is_relative_to(run.path.resolve()):
+        raise BothwaysError(
+            f"--overwrite would delete {settings.model}, the model to train", "name another --out"
+        )
+    inputs = [Path(name).expanduser() for name in (settings.chat_template, recipe) if name]
+    for name in (*settings.data, *settings.validation):
+        if isinstance(source := attempt(source_of, name), Source):
+            inputs += source.files()
+    if (file := next(filter(run.owns, inputs), None)) is not None:
+        raise BothwaysError(
+            f"A new run in {run.path} would delete {file}, which it is to read",
+            "copy that file elsewhere, or name another --out",
+        )
 
 
 def monitors(settings: TrainSettings) -> list[Evaluation]:
@@ -242,9 +270,7 @@ def monitors(settings: TrainSettings) -> list[Evaluation]:
     for task in settings.monitor:
         takes = options_of(task)
         shared = [*DataSettings.names(), "length"]
-        options = {
-            name: value for name, value in settings.model_dump().items() if name in shared and name in takes
-        }
+        options = {name: value for name, value in settings if name in shared and name in takes}
         options.pop("data", None)
         if "chat_template" in options:  # the run's tokenizer has it
             options["chat_template"] = None
@@ -252,7 +278,7 @@ def monitors(settings: TrainSettings) -> list[Evaluation]:
             options["chat_template_kwargs"] = None
         data = settings.data
         if task != "spectrum":
-            own = held_out(data[0], "validation")
+            own = held_out(str(data[0]), "validation")
             if not (data := settings.validation or ((own,) if own else ())):
                 raise BothwaysError(f"Monitoring {task} needs held-out data", "name it with --validation")
             options.pop("part", None)

@@ -10,12 +10,13 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from bothways import limits
 from bothways.config import TrainSettings
 from bothways.data.chat import Chat
 from bothways.data.corpus import Corpus
-from bothways.data.format_1 import Format1Chat
 from bothways.data.holdout import MOST_HELD_OUT, HoldOut
 from bothways.data.packing import Chunk, PassageTokenizer, RowStore, Tokenised, Totals, packed_rows
+from bothways.data.passages import SkipLog
 from bothways.errors import BothwaysError
 from bothways.methods.base import Method
 from bothways.report.progress import Reporter
@@ -39,6 +40,20 @@ def shuffled_index(index: int, count: int, key: str) -> int:
             return index
 
 
+def longest_example(settings: TrainSettings, chat: Chat) -> int:
+    """The most tokens in a prompt and its response, or in a conversation. Running text has none."""
+    corpus = Corpus(settings)
+    sources = corpus.sources
+    if settings.validation:
+        sources += replace(corpus.of_source(*settings.validation, part="all"), split="validation").sources
+    # A folder may hold text first and prompts later.
+    prompted = (source for source in sources if Path(source.name).is_dir() or source.check())
+    passages = (passage for source in prompted for passage in source.head(settings.corpus_tokens))
+    examples = (passage for passage in passages if passage.prompt is not None)
+    pieces = PassageTokenizer(chat, limits.ROW_TOKENS, SkipLog()).pieces(examples)
+    return max((len(piece.chunk.tokens) for piece in pieces), default=0)
+
+
 def tokenise(
     folder: Path,
     settings: TrainSettings,
@@ -46,14 +61,21 @@ def tokenise(
     reporter: Reporter,
     method: Method,
     samples: Path | None = None,
+    may_cut: bool = True,
+    may_leave_out: bool = False,
 ) -> dict[str, Any]:
     """Write the rows that a run trains and validates on, and return what to record about them."""
-    is_format_1, totals, held_out = isinstance(chat, Format1Chat), Totals(), Totals()
-    corpus = Corpus(
-        settings, warn=reporter.say, with_graphs=method.needs_graphs, is_format_1=is_format_1, samples=samples
-    )
+    totals, held_out, by_document = Totals(), Totals(), settings.hold_out == "documents"
+    corpus = Corpus(settings, with_graphs=method.needs_graphs, samples=samples)
     joins_turns = method.takes_several_turns and not settings.separate_turns
-    reader = PassageTokenizer(chat, settings.length, corpus.skip_log, joins_turns=joins_turns)
+    reader = PassageTokenizer(
+        chat,
+        settings.length,
+        corpus.skip_log,
+        joins_turns=joins_turns,
+        may_cut=may_cut,
+        may_leave_out=may_leave_out,
+    )
 
     def write(name: str, pieces: Iterable[Tokenised], counts: Totals, most: int | None = None) -> int:
         (store := RowStore(folder / name)).write(packed_rows(pieces, settings.length), counts, most)
@@ -63,15 +85,15 @@ def tokenise(
         most = settings.corpus_tokens and math.ceil(settings.corpus_tokens * share)
         wanted = 0 if settings.validation else math.ceil(settings.validation_rows * share)
         hold_out, pieces = HoldOut(wanted * settings.length), reader.pieces(source.passages())
-        if wanted and not is_format_1:
+        if wanted and by_document:
             pieces = hold_out.others(_first(pieces, most and most + settings.length))
         rows = write(_stem("train", number), pieces, totals, most)
         if not rows and settings.data_weights:
             raise corpus.skip_log.explaining(f"{source.name} gives no tokens", "drop it")
-        if wanted and not is_format_1:
+        if wanted and by_document:
             deque(pieces, 0)
         if write(_stem("validation", number), hold_out.held, held_out) or (
-            reader.conversations and not is_format_1
+            reader.conversations and by_document
         ):
             return {"rows": rows, "held_out_rows": 0}
         return {"rows": rows, "held_out_rows": min(wanted, rows // MOST_HELD_OUT)}
@@ -93,7 +115,7 @@ def tokenise(
         raise BothwaysError(
             f"{corpus.name} has no conversations for the chat template", "add --chat if it has prompts"
         )
-    if reader.plain_prompts and chat.tokenizer.pretrained.chat_template and not is_format_1:
+    if reader.plain_prompts and chat.tokenizer.pretrained.chat_template:
         reporter.say(
             "The prompts are trained on as they are; --chat would put them in the model's chat template."
         )
@@ -104,21 +126,16 @@ def tokenise(
         "conversations": reader.conversations,
         "sources": sources,
         "validation_checksum": held_out.checksum,
+        "openings": [source.opening() for source in corpus.sources],
     }
 
 
-def sources_of(settings: TrainSettings, corpus: Mapping[str, Any]) -> list[dict[str, int]]:
-    """For each source that has a weight, or else for them all: its rows, and how many are held out."""
-    held_out = 0 if settings.validation else min(settings.validation_rows, corpus["rows"] // MOST_HELD_OUT)
-    return list(corpus.get("sources") or [{"rows": corpus["rows"], "held_out_rows": held_out}])  # format 1
+def rows_in_an_epoch(corpus: Mapping[str, Any]) -> int:
+    return sum(source["rows"] - source["held_out_rows"] for source in corpus["sources"])
 
 
-def rows_in_an_epoch(settings: TrainSettings, corpus: Mapping[str, Any]) -> int:
-    return sum(source["rows"] - source["held_out_rows"] for source in sources_of(settings, corpus))
-
-
-def is_tokenised(folder: Path, settings: TrainSettings, corpus: Mapping[str, Any]) -> bool:
-    sources = enumerate(sources_of(settings, corpus))
+def is_tokenised(folder: Path, corpus: Mapping[str, Any]) -> bool:
+    sources = enumerate(corpus["sources"])
     return all(len(RowStore(folder / _stem("train", at))) == source["rows"] for at, source in sources)
 
 
@@ -155,7 +172,7 @@ class TrainingRow:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRows:
     """Its validation rows are in a store of their own or, if it is one long text, among its other rows."""
 
     store: RowStore
@@ -187,13 +204,13 @@ class RowLoader:
         self._settings, self._shares, self._size = (
             settings,
             _shares(settings),
-            rows_in_an_epoch(settings, corpus),
+            rows_in_an_epoch(corpus),
         )
         self._sources = [
-            Source(
+            SourceRows(
                 RowStore(folder / _stem("train", at)), RowStore(folder / _stem("validation", at)), **counts
             )
-            for at, counts in enumerate(sources_of(settings, corpus))
+            for at, counts in enumerate(corpus["sources"])
         ]
 
     def __len__(self) -> int:

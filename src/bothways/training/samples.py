@@ -6,13 +6,16 @@ from itertools import count
 from pathlib import Path
 
 from bothways import storage
-from bothways.config import GenerateSettings, TrainSettings
+from bothways.config import FASTEST, GenerateSettings, TrainSettings
 from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request
 from bothways.errors import unwrap
+from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.candidates import seed_for
 from bothways.inference.generate import GenerationRequest, run_generations
+from bothways.model.device import FOUR_BIT
 from bothways.report.progress import Reporter
+from bothways.runs import model_contents
 
 SAMPLE_TOKENS = 128  # of one sample at least, unless it ends by itself; longer ones are slower to draw
 
@@ -20,11 +23,13 @@ SAMPLE_TOKENS = 128  # of one sample at least, unless it ends by itself; longer 
 def write_samples(path: Path, settings: TrainSettings, device: str, reporter: Reporter) -> None:
     """At temperature 1, from the start of a text. What an interrupted call had drawn is kept."""
     wanted, working = settings.corpus_tokens or 0, path.with_name(path.name + storage.UNFINISHED)
-    origin = [settings.model, settings.seed, settings.length]
+    drawing = {"seed": settings.seed, "length": settings.length}
+    origin = digest(Fingerprint(drawing, [("the model", model_contents(settings.model))]).to_dict())
     lines = working.read_text("utf-8").splitlines(keepends=True) if working.is_file() else []
     lines = [line for line in lines if line.endswith("\n") and json.loads(line)["origin"] == origin]
     drawn = sum(json.loads(line)["tokens"] for line in lines)
-    engine = Engine.load(settings.model, device, "4bit" if settings.tuning == "qlora" else settings.precision)
+    dtype = FOUR_BIT if settings.tuning == "qlora" else settings.precision or FASTEST
+    engine = Engine.load(settings.model, device, dtype)
     length = min(max(SAMPLE_TOKENS, settings.length), engine.window - 1)
     sampling = GenerateSettings(temperature=1, max_tokens=length)
     numbers, promised = count(len(lines)), drawn  # as if each sample under way will have its full length

@@ -4,32 +4,32 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
-from bothways import __version__, storage
+from bothways import __version__, migrations, storage
 from bothways.config import OWN_SAMPLES, VALIDATION_LOSS, TrainSettings
 from bothways.data.chat import Chat, read_template
 from bothways.data.corpus import Corpus
-from bothways.data.format_1 import chat_of
-from bothways.data.lent import LENT_PREFIX
+from bothways.data.sources import Source, source_of
 from bothways.engine.engine import blank_example
-from bothways.errors import BothwaysError
+from bothways.errors import BothwaysError, attempt
+from bothways.fingerprint import Fingerprint
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.registry import attention_change, method_record, prepare_model, with_inherited
 from bothways.model.device import require_memory
-from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
+from bothways.model.fresh import SIZES, fresh_config, fresh_model, fresh_tokenizer
 from bothways.model.load import (
     EXPORT_MARK,
     LoadedModel,
     load_checkpoint,
     load_hf_tokenizer,
     load_model,
-    local_copy,
     quiet,
 )
 from bothways.model.masked import MaskedRunner, is_masked
@@ -37,12 +37,12 @@ from bothways.model.runner import ModelRunner
 from bothways.model.shards import LATER
 from bothways.model.tokenizer import Tokenizer
 from bothways.report.progress import Reporter
-from bothways.runs import BASE_FOLDER, Checkpoint, RunRecord, fingerprint
+from bothways.runs import BASE_FOLDER, Checkpoint, RunRecord, local_copy, weights_checksum
 from bothways.tasks.registry import TaskData, task_of
 from bothways.training.distributed import Distributed
 from bothways.training.job import LOADED_MODEL, TrainJob, absolute_name
 from bothways.training.memory import CURE, activation_bytes_per_row
-from bothways.training.rows import RowLoader, is_tokenised, tokenise
+from bothways.training.rows import RowLoader, is_tokenised, longest_example, tokenise
 from bothways.training.samples import write_samples
 
 LOADED_COPY = f"loaded{storage.UNFINISHED}"
@@ -66,10 +66,10 @@ class TrainingSetup:
 def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> TrainingSetup:
     """A model or a corpus that is refused changes nothing in the folder, so the run can be tried again."""
     job = job.on_gpus(world.size) if world.device.type == "cuda" else job
+    template = job.settings.chat_template and read_template(job.settings.chat_template)
+    torch.manual_seed(job.settings.seed)
+    job, loaded = _starting_point(job, world, reporter)
     settings, run = job.settings, job.run
-    template = settings.chat_template and read_template(settings.chat_template)
-    torch.manual_seed(settings.seed)
-    loaded = _starting_point(job, world, reporter)
     model, hf_tokenizer = loaded.model, loaded.tokenizer
     if is_masked(model.config):
         MaskedRunner(model, hf_tokenizer).require_causal("be trained")
@@ -91,7 +91,7 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
             drawn = run.path / f"drawn{storage.UNFINISHED}"
             if OWN_SAMPLES in settings.data:
                 write_samples(drawn, settings.replace(model=loaded.source), str(world.device), reporter)
-            corpus = tokenise(tokens, settings, chat, reporter, method, drawn)
+            corpus = tokenise(tokens, settings, chat, reporter, method, drawn, job.may_cut)
             if (
                 settings.watched_metric == VALIDATION_LOSS
                 and not RowLoader(tokens, settings, corpus).validation()
@@ -141,45 +141,53 @@ def resume_run(
     tokenizer = Tokenizer(load_hf_tokenizer(run.tokenizer_folder), config, model.generation_config)
 
     def write() -> None:
-        same_names = all(
-            list(getattr(settings, name)) == record.settings[name] for name in ("data", "validation")
-        )
-        is_lent = any(name.startswith(LENT_PREFIX) for name in (*settings.data, *settings.validation))
-        if is_lent or not same_names or not is_tokenised(run.tokens_folder, settings, record.corpus):
+        corpus = record.corpus
+        if not _has_current_tokens(job, record):
             with storage.whole_folder(run.tokens_folder) as tokens:
-                found = tokenise(
-                    tokens,
-                    settings,
-                    chat_of(tokenizer, record, None, None),
-                    reporter,
-                    job.method,
-                    run.samples_file,
-                )
-                _require_same_data(job, record, found)
+                chat, samples = Chat.of_run(tokenizer, record), run.samples_file
+                corpus = tokenise(tokens, settings, chat, reporter, job.method, samples, may_leave_out=True)
+                _require_same_data(job, record, corpus, reporter)
                 storage.discard(run.tokens_folder)
-        replace(record, settings=settings.model_dump()).write(run.record_file)
+        replace(record, settings=settings.model_dump(), corpus=corpus).write(run.record_file)
 
     return TrainingSetup(model, settings, job.method, tokenizer, record.mask_token, write)
 
 
-def _require_same_data(job: TrainJob, record: RunRecord, found: dict[str, Any]) -> None:
-    now, before = [*job.settings.validation], record.settings["validation"]
-    cure = f"give the same data, or start a new run from it with -m {job.run.path}"
-    # Format 1 has no checksum of it. Its validation data may have moved, but only if it is gone.
-    is_other = (
-        found["validation_checksum"] != record.corpus["validation_checksum"]
-        if record.format > 1
-        else now != before and (not now or all(Path(name).exists() for name in before))
-    )
-    is_other_text = any(found[key] != record.corpus.get(key, 0) for key in ("checksum", "graphs_checksum"))
-    if is_other and (now != before or not is_other_text):
-        raise BothwaysError(
-            f"{job.run.path} was validated on other text than {', '.join(now or job.settings.data)} holds",
-            cure,
+def _has_current_tokens(job: TrainJob, record: RunRecord) -> bool:
+    """Whether the stored tokens can stand for the data. Data that is gone cannot have changed."""
+    settings, folder = job.settings, job.run.tokens_folder
+    names = settings.model_dump(mode="json", include={"data", "validation", "encoding"})
+    if any(record.settings[key] != names[key] for key in names) or not is_tokenised(folder, record.corpus):
+        return False
+    sources = (attempt(source_of, name) for name in (*settings.data, *settings.validation))
+    written = folder.stat().st_mtime
+    return not any(isinstance(source, Source) and source.has_changed_since(written) for source in sources)
+
+
+def _require_same_data(job: TrainJob, record: RunRecord, found: dict[str, Any], reporter: Reporter) -> None:
+    corpus, run = Corpus(job.settings, samples=job.run.samples_file), job.run.path
+    held_out = corpus.of_source(*job.settings.validation or job.settings.data, part="all")
+    checks = [
+        ("trained", corpus, ("checksum", "graphs_checksum")),
+        ("validated", held_out, ("validation_checksum",)),
+    ]
+    if held_out.name != ", ".join(record.settings["validation"] or [corpus.name]):
+        checks.reverse()  # other validation data also changes what is held out of training
+    for done, part, keys in checks:
+        now, before = (
+            Fingerprint(data=[(part.name, counts[key]) for key in keys]) for counts in (found, record.corpus)
         )
-    if is_other_text:
-        raise BothwaysError(
-            f"{job.run.path} was trained on other text than {Corpus(job.settings).name} holds now", cure
+        if now.change_from(before) is None:
+            continue
+        passages = chain(corpus.passages(), held_out.passages())
+        rows = ((one.row.fields, one.conversation is not None) for one in passages if one.row is not None)
+        if migrations.was_read_differently(record.corpus, rows):
+            reporter.say(
+                f"An earlier release read this data differently, so {run} goes on with today's tokens."
+            )
+            return
+        now.require_same(
+            before, f"{run} was {done}", f"give the same data, or start a new run from it with -m {run}"
         )
 
 
@@ -193,43 +201,64 @@ def _base_fields(job: TrainJob, loaded: LoadedModel) -> dict[str, Any]:
         "base": None if job.settings.is_fresh else source,
         "base_from_run": os.path.relpath(source, job.run.path.resolve()) if is_folder else None,
         "base_revision": revision,
-        "base_fingerprint": fingerprint(source) if is_checked else None,
+        "base_fingerprint": weights_checksum(source) if is_checked else None,
     }
 
 
 def _origin(model: Any, saved: str) -> str:
     """The name that a loaded model came from, unless it has changed since."""
     folder = local_copy(name := absolute_name(model.name_or_path))[0] if model.name_or_path else None
-    if folder is None or Checkpoint.at(folder) or fingerprint(str(folder)) != fingerprint(saved):
+    if folder is None or Checkpoint.at(folder) or weights_checksum(str(folder)) != weights_checksum(saved):
         return LOADED_MODEL
     configs = (AutoConfig.from_pretrained(one, trust_remote_code=False) for one in (folder, saved))
     theirs, ours = (config.to_dict() | {"_name_or_path": ""} for config in configs)
     return name if theirs == ours else LOADED_MODEL
 
 
-def _starting_point(job: TrainJob, world: Distributed, reporter: Reporter) -> LoadedModel:
+def _starting_point(job: TrainJob, world: Distributed, reporter: Reporter) -> tuple[TrainJob, LoadedModel]:
+    """The model, and the job with a length that fits its data. Random weights depend on that length."""
+    settings = job.settings
+
+    def fitted(config: Any, hf_tokenizer: Any) -> TrainJob:
+        return job.with_room_for(world.on_rank_zero(lambda: room_needed(job, config, hf_tokenizer, reporter)))
+
+    if not settings.is_fresh:
+        loaded = _pretrained(job, world, reporter)
+        return fitted(loaded.model.config, loaded.tokenizer), loaded
+    with reporter.waiting("learning a tokenizer"):
+        hf_tokenizer = world.on_rank_zero(lambda: learned_tokenizer(settings))
+    size = SIZES[settings.model]
+    job = fitted(fresh_config(size, hf_tokenizer, settings.length), hf_tokenizer)
+    model = fresh_model(size, hf_tokenizer, job.settings.length, settings.seed)
+    model = model if world.is_sharded else model.to(world.device)
+    return job, LoadedModel(model, hf_tokenizer, None, settings.model)
+
+
+def room_needed(job: TrainJob, config: Any, hf_tokenizer: Any, reporter: Reporter) -> int:
+    """The tokens of the longest example, unless the user has chosen a length."""
+    if job.may_cut:
+        return 0
+    settings = job.settings
+    template = settings.chat_template and read_template(settings.chat_template)
+    tokenizer = Tokenizer(hf_tokenizer, config.get_text_config(decoder=True))
+    with reporter.waiting("measuring the examples"):
+        return longest_example(settings, Chat(tokenizer, template, settings.chat_template_kwargs))
+
+
+def _pretrained(job: TrainJob, world: Distributed, reporter: Reporter) -> LoadedModel:
     settings = job.settings
     if settings.model == LOADED_MODEL:
         with reporter.waiting("copying the model"):
             return load_model(world.on_rank_zero(lambda: _saved(job)), *_placement(settings, world))
-    if not settings.is_fresh:
-        loaded = load_model(settings.model, *_placement(settings, world))
-        if loaded.record is not None and loaded.record.adapts_only_copies:
-            raise BothwaysError(
-                f"The adapter of {settings.model} acts on the copies alone, so no other run can build on it",
-                "continue it with --resume, or start from its base model",
-            )
-        if hasattr(loaded.model, "peft_config"):
-            raise BothwaysError(
-                f"{settings.model} is an adapter", "merge it first, as `bothways export` does"
-            )
-        return loaded
-    with reporter.waiting("learning a tokenizer"):
-        hf_tokenizer = world.on_rank_zero(lambda: learned_tokenizer(settings))
-    model = fresh_model(SIZES[settings.model], hf_tokenizer, settings.length, settings.seed)
-    return LoadedModel(
-        model if world.is_sharded else model.to(world.device), hf_tokenizer, None, settings.model
-    )
+    loaded = load_model(settings.model, *_placement(settings, world))
+    if loaded.record is not None and loaded.record.adapts_only_copies:
+        raise BothwaysError(
+            f"The adapter of {settings.model} acts on the copies alone, so no other run can build on it",
+            "continue it with --resume, or start from its base model",
+        )
+    if hasattr(loaded.model, "peft_config"):
+        raise BothwaysError(f"{settings.model} is an adapter", "merge it first, as `bothways export` does")
+    return loaded
 
 
 def _saved(job: TrainJob) -> str:
@@ -245,11 +274,13 @@ def _saved(job: TrainJob) -> str:
 
 def learned_tokenizer(settings: TrainSettings) -> Any:
     """For a model that starts from random weights."""
-    tasks = [task_of(name) for name in settings.data]
+    tasks = [task_of(str(name)) for name in settings.data]
     tasks_want_it = all(task is not None and task.whole_words for task in tasks)
     whole_words, texts = tasks_want_it if settings.whole_words is None else settings.whole_words, settings
     if whole_words and tasks_want_it:  # a field that only the out-of-distribution test has needs a token too
-        shifted = (TaskData.parse(name).from_distribution("ood").name_of("train") for name in settings.data)
+        shifted = (
+            TaskData.parse(str(name)).from_distribution("ood").name_of("train") for name in settings.data
+        )
         texts = settings.replace(data=(*settings.data, *shifted), data_weights=())
     size = settings.vocabulary_size or SIZES[settings.model].vocab_size
     return fresh_tokenizer(Corpus(texts).sample(settings.corpus_tokens), size, whole_words)

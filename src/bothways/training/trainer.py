@@ -19,7 +19,7 @@ from bothways import storage
 from bothways.config import BUDGETS, VALIDATION_LOSS, TrainSettings
 from bothways.errors import BothwaysError, suggest
 from bothways.model.copy_adapter import restrict_to_copies
-from bothways.model.device import allocating_for_training, matmul_rate, release_free_memory
+from bothways.model.device import allocating_for_training, matmul_rate, release_free_memory, with_gradients
 from bothways.options import plain
 from bothways.report.progress import Reporter, Status
 from bothways.report.text import duration
@@ -139,7 +139,7 @@ class Trainer:
         self._validation = rows.validation()
         self._monitor, self._callbacks = monitor, callbacks
         self._is_called_off = False
-        self._callback_error: Exception | None = None
+        self._callback_error: BaseException | None = None
         self._arithmetic = ArithmeticCount(train_step.model)
         self._peak_rate = self.world.size * matmul_rate(self.world.device, self.world.dtype)
         self._interval = Interval()
@@ -154,6 +154,9 @@ class Trainer:
                 with closing(self._steps()) as steps, self.reporter.progress(self._status):
                     self._until_spent_or(signals, steps)
                 if self._callback_error is not None:
+                    self._callback_error.add_note(
+                        f"{self.run.path} is saved at step {self.state.step:,}; pass resume=True to go on."
+                    )
                     raise self._callback_error
                 # A signal that came during the last step must still stop what would train next.
                 if not self._is_finished() or (signals and self.world.size == 1):
@@ -288,7 +291,7 @@ class Trainer:
         try:
             answers = [callback(deepcopy(entry)) for callback in self._callbacks]
             stops = any(plain(answer) is True for answer in answers)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             stops, self._callback_error = True, error
         self._is_called_off = self.world.all_reduce([stops])[0] > 0
 
@@ -341,6 +344,7 @@ def _is_due(step: int, every: int | None) -> bool:
     return every is not None and every > 0 and step % every == 0
 
 
+@with_gradients()
 def run_training(job: TrainJob, progress: bool, callbacks: Sequence[Callback] = ()) -> TrainResult:
     world, run = Distributed(job.settings), job.run
     reporter = Reporter(quiet=not progress or world.rank > 0)
@@ -385,7 +389,7 @@ def run_training(job: TrainJob, progress: bool, callbacks: Sequence[Callback] = 
 def _check_budget(job: TrainJob, state: TrainState) -> None:
     record, settings = job.run.record(), job.settings
     is_new = any(getattr(settings, name) != record.settings[name] for name in BUDGETS)
-    if is_new and Budget(settings, rows_in_an_epoch(settings, record.corpus)).is_overspent(state):
+    if is_new and Budget(settings, rows_in_an_epoch(record.corpus)).is_overspent(state):
         raise BothwaysError(
             f"{job.run.path} is already at step {state.step:,}, after {duration(state.seconds)}",
             "give a budget for the whole run, which is more than that",
@@ -410,7 +414,7 @@ def summarise_run(run: RunFolder, state: TrainState) -> TrainResult:
         not_used_whole=record.corpus["not_used_whole"],
         best_step=state.best_step,
         best_value=state.best_value,
-        stopped_early=not Budget(settings, rows_in_an_epoch(settings, record.corpus)).is_spent(state),
+        stopped_early=not Budget(settings, rows_in_an_epoch(record.corpus)).is_spent(state),
         history=logged,
     )
 

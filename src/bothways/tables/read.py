@@ -1,0 +1,90 @@
+"""Opening the table that a user gave, and handing on its rows in batches as they arrive."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from queue import Queue
+from threading import Thread
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from bothways.data.files import InputFile, open_rows
+from bothways.data.rows import Row
+from bothways.data.sources import frame_rows
+from bothways.errors import BothwaysError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+T = TypeVar("T")
+Input: TypeAlias = "str | InputFile | DataFrame"  # a string is one text
+
+# The engine runs dry at the end of each batch, so a batch is many times what it runs at once.
+BATCH_ROWS = 4096
+BATCH_CHARACTERS = 4_000_000
+COUNTED_BYTES = 20_000_000  # a larger file is not read twice
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Iterator[Row]
+    count: int | None  # if it is known before they are read
+    is_single: bool = False  # one text and no table, so that its failure is the whole command's
+    is_ragged: bool = False
+
+
+@contextmanager
+def open_table(given: Input, columns: Sequence[str]) -> Iterator[Table]:
+    """`columns` are those that it must have. A lone text fills the first."""
+    if isinstance(given, str):
+        yield Table(iter([Row(1, 1, {columns[0]: given})]), 1, is_single=True)
+    elif not isinstance(given, InputFile):
+        yield Table(frame_rows(given, columns), len(given))
+    else:
+        with open_rows(given) as source:
+            if (first := next(source.rows, None)) is None:
+                raise BothwaysError("The input has a header and no rows", "add some")
+            is_single = source.format == "text" and not given.by_line
+            count = 1 if is_single else _counted(given)
+            yield Table(chain([first], source.rows), count, is_single, first.is_ragged)
+
+
+def _counted(file: InputFile) -> int | None:
+    """Reading a file through also refuses a damaged one before any work is done."""
+    path = Path(file.path)
+    if file.is_piped or not path.is_file() or path.stat().st_size > COUNTED_BYTES:
+        return None
+    with open_rows(file) as source:
+        return sum(1 for _ in source.rows)
+
+
+def batches(rows: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+    """Whatever rows have arrived, a bounded number at a time. A read error comes after the rows before it."""
+    arrived: Queue[T | Exception | None] = Queue(BATCH_ROWS)
+
+    def read() -> None:
+        try:
+            size = 0
+            for row in rows:
+                arrived.put(row)
+                if (size := size + characters(row)) > BATCH_CHARACTERS:
+                    arrived.join()
+                    size = 0
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    Thread(target=read, daemon=True).start()
+    while True:
+        batch = []
+        while (entry := arrived.get()) is not None and not isinstance(entry, Exception):
+            batch.append(entry)
+            arrived.task_done()
+            if arrived.empty() or len(batch) == BATCH_ROWS:
+                break
+        yield batch
+        if entry is None:
+            return
+        if isinstance(entry, Exception):
+            raise entry
