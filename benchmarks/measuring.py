@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ def posing_as(method: Method, model: str, full_width: bool = False) -> bothways.
     lm = bothways.load(model)
     engine = lm._engine
     engine.method, engine.tokenizer.eos_tokens = method, frozenset()
-    engine.record = replace(RunRecord.of_untrained(64), mask_token=MASK)
+    engine.record, engine.mask = RunRecord.of_untrained(64), MASK
     for weight in engine.runner.model.parameters() if full_width else ():
         weight.data *= 1.0001
     return warmed(lm)

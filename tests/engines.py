@@ -7,7 +7,7 @@ from families import tiny_model
 from tiny_tokenizers import byte_level
 
 import bothways
-from bothways.engine.engine import Engine
+from bothways.inference.llm import LLM
 
 
 def named(method):
@@ -17,7 +17,7 @@ def named(method):
 def model_of(method, family="llama", window=None, to="cpu", **settings):
     tokenizer = copy.deepcopy(byte_level())
     tokenizer.add_special_tokens({"mask_token": "<|mask|>"})
-    engine = Engine.wrap(tiny_model(family, len(tokenizer), **settings).to(to), tokenizer, window)
+    engine = LLM.wrap(tiny_model(family, len(tokenizer), **settings).to(to), tokenizer, window)
     example = engine.example
     engine.method, engine.example = (
         method,

@@ -33,23 +33,32 @@ FOLLOW_LAYOUTS = {
     "gpt_neox": {"intermediate_size": 48},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
     "gptj": {"rotary_dim": 4},
-}
-NEED_PLAIN_PASSES = {
     "falcon": {},
     "stablelm": LLAMA_LIKE,
-    "qwen2_moe": LLAMA_LIKE
-    | QWEN_EXPERTS
-    | HALF_SLIDING
-    | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    # Its window is in the config alone.
     "phimoe": LLAMA_LIKE | EXPERTS | {"sliding_window": WINDOW},
+    "gemma4_text": WITH_HEAD_DIM
+    | {"num_hidden_layers": 4, "layer_types": 2 * HALF_SLIDING["layer_types"], "sliding_window": WINDOW}
+    | {"global_head_dim": 16, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0},
+}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": WITH_HEAD_DIM
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "falcon_h1": WITH_HEAD_DIM | MAMBA | {"mamba_d_ssm": 64},
+    "jamba": LLAMA_LIKE
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+}
+NO_ATTENTION = {"mamba": {"state_size": 4}}
+NEED_PLAIN_PASSES = {
     "llama4_text": WITH_HEAD_DIM | EXPERTS | {"intermediate_size_mlp": 48, "attention_chunk_size": WINDOW},
     "bloom": {},
     "mpt": {},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
-    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
 }
-FAMILIES = FOLLOW_LAYOUTS | NEED_PLAIN_PASSES
+FAMILIES = FOLLOW_LAYOUTS | HYBRIDS | NO_ATTENTION | NEED_PLAIN_PASSES
 
 
 def tiny_model(family="llama", vocabulary_size=64, context=256, **overrides):

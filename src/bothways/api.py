@@ -34,7 +34,6 @@ from bothways.data.conversation import Conversation, is_message_list, read_promp
 from bothways.data.files import InputFile
 from bothways.data.rows import find_column
 from bothways.data.sources import data_argument, frame_rows, is_data_frame
-from bothways.engine.engine import Engine
 from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.evaluation.attention import attention_map
 from bothways.evaluation.perturbation import measure_perturbation
@@ -44,6 +43,7 @@ from bothways.evaluation.subject import graph_passages, spectrum_engine, spectru
 from bothways.experiments.compare import run_comparison
 from bothways.inference.fill import fill_all
 from bothways.inference.generate import Watcher, generate_all
+from bothways.inference.llm import LLM
 from bothways.inference.score import score_all
 from bothways.inference.template import read_template
 from bothways.inference.words import read_score_input
@@ -80,7 +80,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 class LanguageModel:
     """A language model that uses context on both sides. Get one from `bothways.load`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LLM) -> None:
         self._engine = engine
         self.name = engine.name
 
@@ -278,7 +278,7 @@ def load(
     """
     if isinstance(model, str | os.PathLike):
         _refuse_tokenizer(tokenizer)
-        engine = Engine.load(os.fspath(model), plain(device), plain(dtype), window)
+        engine = LLM.load(os.fspath(model), plain(device), plain(dtype), window)
     else:
         engine = _wrapped(model, tokenizer, window, plain(device), plain(dtype))
     if proposer is not None:
@@ -314,12 +314,12 @@ def _opened(model: Any, tokenizer: Any = None) -> LanguageModel:
     return model
 
 
-def _wrapped(model: Any, tokenizer: Any, window: int | None, device: str | None, dtype: str | None) -> Engine:
+def _wrapped(model: Any, tokenizer: Any, window: int | None, device: str | None, dtype: str | None) -> LLM:
     _check_loaded(model, tokenizer)
     keeps_precision = dtype in (plain(model.dtype), FASTEST)
     if device is not None or not (keeps_precision or dtype in (None, "float32")):
         raise BothwaysError("bothways never moves or casts your model", "call model.to(...) yourself first")
-    engine = Engine.wrap(model, tokenizer, window, widens=is_narrow(model) and not keeps_precision)
+    engine = LLM.wrap(model, tokenizer, window, widens=is_narrow(model) and not keeps_precision)
     engine.name = model.config.name_or_path or type(model).__name__
     return engine
 

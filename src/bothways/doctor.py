@@ -25,11 +25,11 @@ from transformers import AutoConfig
 from bothways import __version__
 from bothways.api import LanguageModel, train
 from bothways.config import DoctorSettings, GenerateSettings
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request
 from bothways.engine.sequence import CachedSequence
 from bothways.errors import first_line, unwrap
 from bothways.inference.generate import GenerationRequest
+from bothways.inference.llm import LLM
 from bothways.layout.core import Layout
 from bothways.methods.base import Method
 from bothways.methods.batch import Batch
@@ -132,8 +132,8 @@ class Bench:
         self._tokenizer = fresh_tokenizer(self._sentences, 512)
         self.base = self._saved_model(CHECKED_LAYERS)
 
-    def engine(self, folder: Path) -> Engine:
-        return Engine.load(str(folder), str(self.device), _name(self.dtype))
+    def engine(self, folder: Path) -> LLM:
+        return LLM.load(str(folder), str(self.device), _name(self.dtype))
 
     def speeds(self) -> tuple[list[dict[str, float]], str]:
         """Greedy generation beside transformers' `generate`, and how the engine ran its decode steps."""
@@ -234,7 +234,7 @@ class MethodChecks:
 
     def score(self) -> Iterator[float]:
         texts = ["The [[owl]] hooted.", "The owl hooted at night. The [[dog]] barked at noon."]
-        on_cpu = LanguageModel(Engine.load(str(self._run), "cpu"))
+        on_cpu = LanguageModel(LLM.load(str(self._run), "cpu"))
         for text, result in zip(
             texts, LanguageModel(self._engine).score_many(texts, spans_only=True, effort=1), strict=True
         ):
@@ -287,7 +287,7 @@ class MethodChecks:
         yield from map(operator.sub, found, measured(ModelRunner(self._reference), dense, torch.float32))
 
     @cached_property
-    def _engine(self) -> Engine:
+    def _engine(self) -> LLM:
         engine = self._bench.engine(self._run)
         engine.runner.require_layouts()  # or the checks would pass on the plain path
         return engine

@@ -28,6 +28,7 @@ OPTIMIZER = "optimizer.safetensors"
 WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weights", "optimizer"  # folders, in which each process has its own files
 TERMS = "terms.safetensors"  # weights that only the loss has
 ATTENTION = re.compile(r"(.+)@((?:full|block[1-9]\d{0,2})(?:[,+](?:no)?shift)?|(?:no)?shift)")
+GGUF_ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):(.+)")
 CHECKPOINT_NAME = re.compile(r"step-(\d+)")
 MOST_LINKS = 40
 # The files that say, beside its weights, what a model computes.
@@ -89,7 +90,7 @@ class RunRecord:
         if self.base_from_run is None:
             return str(self.base)
         places = dict.fromkeys([str(self.base), os.path.normpath(run.resolve() / self.base_from_run)])
-        present = [place for place in places if Path(split_attention(place)[0]).is_dir()]
+        present = [place for place in places if Path(split_attention(place)[0]).exists()]
         for place in present:
             if self.base_fingerprint is None or self.base_fingerprint == weights_checksum(place):
                 return place
@@ -105,8 +106,14 @@ def split_attention(name: str) -> tuple[str, str | None]:
     return (name, None) if parts is None else (parts[1], parts[2])
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not Path(name).is_dir()
+
+
 def weights_checksum(folder: str) -> int:
     """A checksum of a model's tensors, however they are divided among files."""
+    if is_gguf(folder):
+        return storage.checksum(Path(folder))
     found = {}
     for path in Path(split_attention(folder)[0]).glob("*.safetensors"):
         with (
@@ -122,15 +129,21 @@ def weights_checksum(folder: str) -> int:
 
 
 def local_copy(name: str) -> tuple[Path | None, str | None]:
-    """The folder that holds a model's files on this machine, and their revision if they are from the hub."""
-    if (folder := Path(place := split_attention(name)[0])).is_dir():
-        return folder, None
+    """Where a model's files are on this machine, and their revision if they are from the hub."""
+    place = split_attention(name)[0]
+    if Path(place).exists():
+        return Path(place), None
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
+    parts = GGUF_ON_HUB.fullmatch(place)
     with suppress(HFValidationError):
-        if isinstance(config := try_to_load_from_cache(place, "config.json"), str):
-            return Path(config).parent, Path(config).parent.name
+        for repository, file in (
+            [parts.groups()] if parts else [(place, "config.json"), (place, "adapter_config.json")]
+        ):
+            if isinstance(cached := try_to_load_from_cache(repository, file), str):
+                snapshot = Path(cached).parents[file.count("/")]
+                return snapshot, snapshot.name
     return None, None
 
 
@@ -142,7 +155,7 @@ def model_contents(name: str) -> str | None:
         return digest([run.checkpoint_named(Path(name)).checksums(), record.method, base])
     (folder, revision), attention = local_copy(name), split_attention(name)[1]
     if folder is None or revision is not None:
-        return revision and digest([revision, attention])
+        return revision and digest([revision, name if is_gguf(name) else attention])
     described = sorted(file for pattern in DESCRIPTIONS for file in folder.glob(pattern))
     return digest([weights_checksum(name), [storage.checksum(file) for file in described], attention])
 

@@ -12,9 +12,9 @@ from reference import chi_square_excess, conditional_logprobs, exported, logprob
 from tiny_tokenizers import KINDS, byte_level
 
 import bothways
-from bothways.engine.engine import Engine
 from bothways.engine.queries import token_logprobs
 from bothways.inference.conditional import ConditionalDecoder
+from bothways.inference.llm import LLM
 from bothways.methods.acgpt import ACGPT
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
@@ -24,7 +24,7 @@ LAYOUTS = ["anchored", "paper"]
 
 def engine_of(method, family="llama", tokenizer=None):
     tokenizer = tokenizer or byte_level(tiny=True)
-    engine = Engine.wrap(tiny_model(family, len(tokenizer)), tokenizer)
+    engine = LLM.wrap(tiny_model(family, len(tokenizer)), tokenizer)
     engine.method = method
     return engine
 

@@ -19,9 +19,9 @@ from tiny_tokenizers import byte_level
 import bothways
 from bothways.config import GenerateSettings
 from bothways.data.packing import Chunk
-from bothways.engine.engine import Engine
 from bothways.evaluation.likelihood import TeacherForcedRequest
 from bothways.inference.generate import GenerationRequest
+from bothways.inference.llm import LLM
 from bothways.methods.block import Block
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.causal import Causal
@@ -68,7 +68,7 @@ def test_the_exact_cache_changes_nothing(method, family):
 @pytest.mark.parametrize("method", [Causal(), Block(block_size=2, shift=True), CANVASES[0]], ids=named)
 def test_the_likelihood_under_a_decoder_sums_to_one(method):
     tokenizer = byte_level(tiny=True)
-    engine = Engine.wrap(tiny_model(vocabulary_size=len(tokenizer)), tokenizer)
+    engine = LLM.wrap(tiny_model(vocabulary_size=len(tokenizer)), tokenizer)
     engine.method, engine.tokenizer.eos_tokens = method, frozenset()
     engine.example = lambda tokens, **_: bothways.Example(tokens, 0, 0, mask=1)
     settings = GenerateSettings() if isinstance(method, Causal) else GenerateSettings(per_pass=2)
@@ -212,9 +212,9 @@ def test_the_mask_is_never_drawn():
 
 def test_an_early_end_is_not_committed():
     row, [the] = new_request(), byte_level().encode(" the")
-    row.commit([0, 1, 2], sure_of(the, 0, 0))
+    list(row.commit([0, 1, 2], sure_of(the, 0, 0)))
     assert (row.text, row.generation.ahead, row.generation.finish) == (" the", {}, None)
-    row.commit([1, 2], sure_of(0, the))
+    list(row.commit([1, 2], sure_of(0, the)))
     assert (row.text, row.generation.tokens, row.generation.finish) == (" the", [the], "end")
 
 
@@ -222,8 +222,8 @@ def test_a_stop_string_may_span_tokens_and_is_never_streamed():
     row, frames = new_request(stop=["e c"]), []
     row._watch = lambda *seen: frames.append(seen)
     [the], [c] = byte_level().encode(" the"), byte_level().encode(" c")
-    row.commit([0, 1, 2], [*sure_of(the), [c, -9.0, -9.0], *sure_of(the)])
-    row.commit([1], sure_of(c))
+    list(row.commit([0, 1, 2], [*sure_of(the), [c, -9.0, -9.0], *sure_of(the)]))
+    list(row.commit([1], sure_of(c)))
     assert frames == [(" th", [None, " the"]), (" th", [])]
     assert (row.text, row.generation.finish) == (" th", "stop")
     assert generation_frame("\x1b[2J", *frames[0]).plain == "\\x1b[2J th░ the"

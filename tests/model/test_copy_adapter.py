@@ -9,9 +9,9 @@ from tiny_tokenizers import byte_level
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import bothways
-from bothways.engine.engine import Engine
 from bothways.engine.queries import token_logprobs
 from bothways.engine.trie import ConditionalTrie
+from bothways.inference.llm import LLM
 from bothways.model.attention import AttentionMetadata, SequenceInput
 
 TOKENS, GIVEN, ASKED = [40, 41, 42, 43, 44, 45, 46], [0, 3, 6], [1, 2, 4, 5]
@@ -52,7 +52,7 @@ def test_every_path_agrees_with_plain_peft_in_three_passes(family, story, tmp_pa
     for part in (tiny_model(family, len(byte_level())), byte_level()):
         part.save_pretrained(base)
     bothways.train("acgpt", base, data=story, out=run, **QUICK)
-    engine, stock = Engine.load(str(run)), Engine.load(str(base))
+    engine, stock = LLM.load(str(run)), LLM.load(str(base))
     bos = engine.tokenizer.bos
     expected = in_three_passes(base, run, bos)
     assert asked_of(stock) != pytest.approx(expected, abs=1e-2)
@@ -80,8 +80,8 @@ def test_every_path_agrees_with_plain_peft_in_three_passes(family, story, tmp_pa
 @pytest.mark.parametrize("layout", ["anchored", "paper"])
 def test_left_to_right_is_exactly_the_base_model(trained, folder, layout):
     run = trained("acgpt", adapter="copies", layout=layout)
-    engine, tokens = Engine.load(str(run)), torch.tensor([TOKENS])
-    assert asked_of(engine) != pytest.approx(asked_of(Engine.load(str(folder))), abs=1e-2)
+    engine, tokens = LLM.load(str(run)), torch.tensor([TOKENS])
+    assert asked_of(engine) != pytest.approx(asked_of(LLM.load(str(folder))), abs=1e-2)
     with torch.no_grad():  # straight after a pass that had copies
         ours = engine.runner.model(input_ids=tokens).logits
         torch.testing.assert_close(ours, AutoModelForCausalLM.from_pretrained(folder)(tokens).logits)
@@ -106,7 +106,7 @@ def test_it_is_shared_as_an_adapter_and_never_merged(cli, trained, folder, story
     run = trained("acgpt", adapter="copies", layout="anchored")
     cli("export", run, "--out", tmp_path / "a").assert_refused("cannot be merged", "--adapter")
     shared = bothways.export(run, tmp_path / "a", adapter=True, base=str(folder))
-    assert asked_of(Engine.load(str(shared))) == pytest.approx(asked_of(Engine.load(str(run))), abs=1e-5)
+    assert asked_of(LLM.load(str(shared))) == pytest.approx(asked_of(LLM.load(str(run))), abs=1e-5)
     assert "peft alone would apply it to all" in (shared / "README.md").read_text()
     assert json.loads((shared / "bothways.json").read_text())["method"]["adapts_only_copies"]
 

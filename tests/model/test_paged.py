@@ -21,11 +21,9 @@ def random_masks(seed, count):
 
 @pytest.mark.parametrize("call", [0.5, 1e3, 1e9])
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kernels", [("cpu",), ()], ids=["as on a CPU", "as on a GPU"])
 @torch.no_grad()
-def test_any_grouping_of_any_masks_gives_the_logits_of_transformers(call, seed, kernels, monkeypatch):
+def test_any_grouping_of_any_masks_gives_the_logits_of_transformers(call, seed, monkeypatch):
     monkeypatch.setattr(paged, "TILE", 16)
-    monkeypatch.setattr(paged, "GROUPED_QUERY_KERNELS", kernels)
     model, pool, sequences, expected, rows = tiny_model(), KVPool(1000), [], [], []
     for tokens, mask, positions in random_masks(seed, 12):
         pages = [pool.allocate().index for _ in tokens]

@@ -4,18 +4,19 @@ import random
 
 import pytest
 import torch
-from families import FAMILIES, FOLLOW_LAYOUTS, WINDOW, tiny_model
+from families import FAMILIES, NEED_PLAIN_PASSES, WINDOW, tiny_model
 from reference import logprob, next_token_logprobs
 from tiny_tokenizers import byte_level
 
 import bothways
-from bothways.engine.engine import Engine
 from bothways.engine.queries import layout_logprobs
 from bothways.engine.reductions import stacked
 from bothways.engine.trie import TokenTrie
+from bothways.inference.llm import LLM
 from bothways.layout.builders import causal_layout
 from bothways.model.attention import AttentionMetadata, SequenceInput
-from bothways.model.runner import ModelRunner, check_layout_support
+from bothways.model.runner import ModelRunner
+from bothways.model.support import check_layout_support
 
 DEVICES = [
     "cpu",
@@ -24,10 +25,10 @@ DEVICES = [
 ]
 
 
-@pytest.mark.parametrize("family", FOLLOW_LAYOUTS)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in NEED_PLAIN_PASSES])
 def test_a_tree_over_the_kv_pool_equals_each_branch_alone(family):
     model, rng = tiny_model(family, len(byte_level())), random.Random(0)
-    engine, trie, found = Engine.wrap(model, byte_level()), TokenTrie(0), {}
+    engine, trie, found = LLM.wrap(model, byte_level()), TokenTrie(0), {}
     nodes = [trie.root]
     for _ in range(8 * WINDOW):
         nodes.append(rng.choice(nodes[-3:]).extend([rng.randrange(64)]))
@@ -50,7 +51,7 @@ def test_fills_and_scores_agree_with_transformers(family):
     tokenizer = byte_level()
     model = tiny_model(family, len(tokenizer))
     lm = bothways.load(model, tokenizer)
-    assert lm.runs_layouts == (family in FOLLOW_LAYOUTS)
+    assert lm.runs_layouts == (family not in NEED_PLAIN_PASSES)
 
     fills = lm.fill("The ___{1,2 tokens} barked at the ___{cat|moon} all night.", n=3, effort=1).fills
     assert len(fills) == 3

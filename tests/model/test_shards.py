@@ -8,7 +8,12 @@ from bothways.model.load import load_model
 from bothways.model.shards import LATER, materialising
 
 CPU = torch.device("cpu")
-CONVERTED = {"qwen3_moe", "mixtral", "gpt_neox"}  # transformers fuses or renames weights as it loads these
+CONVERTED = {
+    "phimoe",
+    "qwen3_moe",
+    "mixtral",
+    "gpt_neox",
+}  # transformers fuses or renames weights as it loads these
 
 
 @pytest.mark.parametrize("family", FOLLOW_LAYOUTS)

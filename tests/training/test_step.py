@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import bothways
 from bothways.methods.registry import BUILT_IN
+from bothways.model.runner import ModelRunner
 from bothways.training.metrics import ArithmeticCount
 from bothways.training.trainer import Trainer
 
@@ -159,4 +160,6 @@ def test_arithmetic_is_counted_as_pytorch_counts_it():
     )
     with FlopCounterMode(display=False) as counter:
         bothways.Batch([], [], bothways.ModelRunner(model)).run([layout], fused=False).sum().backward()
-    assert ArithmeticCount(model).of(layout) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert ArithmeticCount(ModelRunner(model)).of(layout) == pytest.approx(
+        counter.get_total_flops(), rel=0.02
+    )

@@ -27,7 +27,7 @@ from bothways.errors import BothwaysError
 
 if TYPE_CHECKING:
     from bothways.data.files import InputFile
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
     from bothways.tables.requests import TableTask
 
 GAP_FORMS = """\b
@@ -95,7 +95,7 @@ def generate(
     settings = GenerateSettings.for_prompts(flags, {*files.column} <= {*CHAT_COLUMNS})
 
     class LiveGeneration(GenerateTable):
-        def run(self, engine: "Engine", inputs: Iterable[Any]) -> Iterator[Outcome]:
+        def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:
             from bothways.inference.generate import generate_all
 
             with live_generation(text or "") as watch:
@@ -126,7 +126,7 @@ def _process(
     reporter = Reporter(quiet=launch.rank > 0)
     with ExitStack() as stack:
 
-        def load() -> "Engine":
+        def load() -> "LLM":
             return load_engine(stack.enter_context(launch.joined(model)), reporter, proposer)
 
         if launch.rank > 0:

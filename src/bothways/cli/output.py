@@ -11,21 +11,19 @@ from bothways.report.text import json_line
 from bothways.results import Result
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 
-def load_engine(
-    model: ModelSettings, reporter: Reporter | None = None, proposer: str | None = None
-) -> "Engine":
+def load_engine(model: ModelSettings, reporter: Reporter | None = None, proposer: str | None = None) -> "LLM":
     reporter = reporter or Reporter()
     with reporter.waiting("starting PyTorch"):
-        from bothways.engine.engine import Engine
+        from bothways.inference.llm import LLM
 
-    engine = Engine.load(model.model, model.device, model.dtype, model.window)
+    engine = LLM.load(model.model, model.device, model.dtype, model.window)
     if (reason := engine.runner.layout_error) is not None and not engine.is_masked:
         reporter.say(f"This model cannot run layouts ({reason}), so it uses slower plain causal passes.")
     if proposer is not None:
-        engine.take_proposals_from(Engine.load(proposer, model.device, model.dtype))
+        engine.take_proposals_from(LLM.load(proposer, model.device, model.dtype))
     return engine
 
 

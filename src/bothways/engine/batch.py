@@ -12,7 +12,7 @@ from bothways.engine.reductions import Distribution, Read, Reduction
 from bothways.layout.core import Layout
 from bothways.model.device import to_device
 from bothways.model.kv_cache import KVPool, Page
-from bothways.model.paged import PagedSequence
+from bothways.model.paged import Costs, PagedSequence, grouped_batch
 from bothways.model.runner import ModelRunner
 
 PLAIN_TOKENS_AT_ONCE = 2048
@@ -52,6 +52,10 @@ class ForwardBatch:
         self.texts: list[tuple[list[int], dict[int, Page]]] = []  # for a model that cannot run layouts
         self.rows: dict[Page, int] = {}  # the tokens that need logits
         self.copies: list[int] = []  # the pages of the layouts' copies
+        # The pages that later passes will continue from, and those that they no longer will.
+        self.kept_states: set[int] = set()
+        self.dropped_states: set[int] = set()
+        self.gradients: list[Callable[[], None]] = []  # passes of their own, with a backward pass
         self.is_starved = False  # some work found the pool full
         # The scheduler sets these before each work's turn.
         self.work: PendingWork | None = None
@@ -62,7 +66,7 @@ class ForwardBatch:
     @property
     def size(self) -> int:
         """It grows with everything that is added."""
-        return self.tokens + len(self._reads)
+        return self.tokens + len(self._reads) + len(self.gradients)
 
     @property
     def is_full(self) -> bool:
@@ -118,6 +122,18 @@ class ForwardBatch:
             if known is None:
                 self.rows.setdefault(page, len(self.rows))
             self._reads.append((self.work, page, read, known))
+
+    def paged_logits(self, costs: Costs) -> Tensor:
+        paged = grouped_batch(self.sequences, [page.index for page in self.rows], costs, self.copies)
+        if not self.runner.mixers:
+            return self.runner.run_paged(paged, self.pool)
+        parents = {page: parent for sequence in self.sequences for page, parent in sequence.parents().items()}
+        running = {page: parents[page] for page in paged.pages.tolist()}
+        copies = None if paged.copies is None else torch.from_numpy(paged.copies)
+        recurrence = self.pool.states.prepare(
+            running, self.kept_states, self.dropped_states, self.runner.stops, copies, self.runner.device
+        )
+        return self.runner.run_paged(paged, self.pool, recurrence)
 
     def plain_logits(self) -> Tensor:
         """Run `texts` by the model's own causal attention, the longest first."""

@@ -1,13 +1,16 @@
 """Whole layouts and texts as pending work. Nothing of them stays in the KV pool after their forward pass."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
+from typing import Generic, TypeVar
 
 from bothways.engine.batch import ForwardBatch
 from bothways.engine.reductions import Read
 from bothways.layout.core import Layout
 from bothways.model.kv_cache import KVPool, Page
+
+T = TypeVar("T")
 
 TEXTS_AT_ONCE = 256
 
@@ -94,3 +97,26 @@ class PendingTexts:
 
     def release(self, pool: KVPool) -> None:
         """It holds no pages."""
+
+
+class PendingGradient(Generic[T]):
+    """A forward and a backward pass of its own, on the model's original weights."""
+
+    is_decoding = False
+    waiting_rows = 0
+    result: T
+
+    def __init__(self, differentiate: Callable[[], T]) -> None:
+        self._differentiate, self.waiting = differentiate, 1
+
+    def schedule(self, batch: ForwardBatch) -> None:
+        batch.gradients.append(self._run)
+
+    def complete(self) -> None:
+        self.waiting = 0
+
+    def release(self, pool: KVPool) -> None:
+        """It holds no pages."""
+
+    def _run(self) -> None:
+        self.result = self._differentiate()

@@ -24,7 +24,7 @@ from bothways.errors import BothwaysError
 from bothways.model.cpu import SMALL_PASS, Packing
 from bothways.model.device import is_out_of_memory, release_free_memory
 from bothways.model.kv_cache import KVPool
-from bothways.model.paged import Costs, grouped_batch
+from bothways.model.paged import Costs
 from bothways.model.runner import NOT_A_NUMBER, ModelRunner
 from bothways.model.static import StaticSteps
 
@@ -63,7 +63,7 @@ class Handle(Generic[T]):
 class Scheduler:
     def __init__(self, runner: ModelRunner, window: int) -> None:
         self.runner = runner
-        self.pool = KVPool.sized_for(runner.model, runner.config, runner.dtype, MOST_RUNNING * window)
+        self.pool = KVPool.sized_for(runner.model, runner.footprint, runner.dtype, MOST_RUNNING * window)
         self._usual_capacity, self._window = self.pool.capacity, window
         self._running: list[Handle[Any]] = []  # the oldest first
         self._lock, self._is_in_pass = RLock(), False
@@ -81,7 +81,7 @@ class Scheduler:
     def has_room(self) -> bool:
         """Whether one more request would get into the next forward pass. More may be added regardless."""
         return (
-            len(self._running) < MOST_RUNNING
+            len(self._running) < min(MOST_RUNNING, self.pool.states.capacity)
             and self._waiting_tokens < self.token_budget
             and self._waiting_rows < self.row_budget
             and not self._is_starved
@@ -133,8 +133,8 @@ class Scheduler:
                 work.release(self.pool)
         self.pool.forget()
         if frees_memory:
-            runner, self.pool.layers = self.runner, []
-            self._costs = Costs.of(runner.config, runner.device, runner.dtype)
+            runner, self.pool.layers, self.pool.states.layers = self.runner, [], []
+            self._costs = Costs.of(runner.footprint, runner.device, runner.dtype)
             self.static = StaticSteps(runner, self.pool, self._costs)
 
     def _set_budgets(self) -> None:
@@ -260,7 +260,9 @@ class Scheduler:
     def _run(self, batch: ForwardBatch, mode: Mode) -> set[PendingWork | None]:
         with self.runner.inference():
             is_small = 0 < batch.tokens + len(batch.texts) <= SMALL_PASS
-            self.runner.pack_weights("original" if mode == "compiled" else mode, is_small)
+            self.runner.pack_weights("original" if mode == "compiled" or batch.gradients else mode, is_small)
+            for differentiate in batch.gradients:
+                differentiate()
             with torch.inference_mode():  # this saves a tenth of a decode step
                 return batch.deliver(self._logits(batch, mode == "compiled"))
 
@@ -274,8 +276,7 @@ class Scheduler:
         with self.runner.layout_attention():
             if (logits := self.static.run(batch.sequences, rows, compiled)) is not None:
                 return logits
-            paged = grouped_batch(batch.sequences, rows, self._costs, batch.copies)
-            return self.runner.run_paged(paged, self.pool)
+            return batch.paged_logits(self._costs)
 
     def _recover(self, error: Exception, handles: list[Handle[Any]], tokens: int) -> None:
         """After a failed forward pass, try a smaller one. Only a request that fails alone gets the error."""

@@ -8,7 +8,7 @@ from bothways.engine.batch import ForwardBatch
 from bothways.engine.reductions import Read
 from bothways.errors import BothwaysError
 from bothways.methods.sampler import DecodeStep
-from bothways.model.kv_cache import KVPool, Page
+from bothways.model.kv_cache import SCRATCH, KVPool, Page
 from bothways.model.paged import PagedSequence
 
 
@@ -22,6 +22,7 @@ class CachedSequence(ABC):
         self._indices = array("i")  # of the same pages
         self._reads: list[tuple[int, Read]] = []  # by slot, until the step is complete
         self._is_last_batch = False
+        self._state = SCRATCH  # the page whose recurrent state the next step starts from
 
     @property
     @abstractmethod
@@ -48,7 +49,7 @@ class CachedSequence(ABC):
 
     def release(self, pool: KVPool) -> None:
         self._truncate(pool, 0)
-        self._is_last_batch = False
+        self._is_last_batch, self._state = False, SCRATCH
 
     def _truncate(self, pool: KVPool, length: int) -> None:
         dropped = self._pages[length:]
@@ -58,6 +59,12 @@ class CachedSequence(ABC):
     def _append(self, page: Page) -> None:
         self._pages.append(page)
         self._indices.append(page.index)
+
+    def _move_state(self, batch: ForwardBatch, slot: int) -> None:
+        if slot >= 0:
+            batch.dropped_states.add(self._state)
+            self._state = self._indices[slot]
+            batch.kept_states.add(self._state)
 
     def _add(
         self, batch: ForwardBatch, slots: list[int], tokens: list[int], horizons: list[int], is_last: bool
@@ -91,9 +98,10 @@ class ExactSequence(CachedSequence):
     tokens under causal attention, and whole blocks under block attention.
     """
 
-    def __init__(self, widths: Sequence[int], shares: bool) -> None:
+    def __init__(self, widths: Sequence[int], shares: bool, unsettled: int = 0) -> None:
+        """`unsettled` is how many of its last slots the next step may run again."""
         super().__init__(widths)
-        self._shares = shares
+        self._shares, self._unsettled = shares, unsettled
         self._tokens: list[int] = []
         self._horizons: list[int] = []
         self._valid = 0  # the pages beyond this many are from an earlier step
@@ -127,6 +135,7 @@ class ExactSequence(CachedSequence):
                 self._append(page)
         self._valid = len(pages)
         self._add(batch, slots, self._tokens, self._horizons, len(pages) == length)
+        self._move_state(batch, len(pages) - 1 - self._unsettled)
 
     def _stretch(self, start: int) -> Sequence[Hashable | None]:
         """What each slot of the closed stretch from `start` is published as, or None if it is private."""
@@ -182,3 +191,4 @@ class StaleSequence(CachedSequence):
         for slot in run:
             batch.compute(self._pages[slot])
         self._add(batch, [*run], tokens, horizons, self._replayed == len(self._history) - 1)
+        self._move_state(batch, run.start - 2)  # under a shift, the slot before the run runs too

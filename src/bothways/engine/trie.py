@@ -16,8 +16,8 @@ import torch
 from bothways.engine.batch import ForwardBatch
 from bothways.engine.layouts import LayoutReads, PendingLayouts
 from bothways.engine.reductions import LOGPROB, Distribution, Read, Reduction
-from bothways.layout.builders import ROOT, AnchoredCopies
-from bothways.layout.core import Layout
+from bothways.layout.builders import AnchoredCopies
+from bothways.layout.core import ROOT, Layout
 from bothways.layout.merging import merged
 from bothways.model.kv_cache import KVPool, Page
 from bothways.model.paged import PagedSequence, integers
@@ -125,6 +125,7 @@ class TokenTrie:
             self._served.append(node)
         if running:
             self._add(batch, self._sequence(running))
+            batch.kept_states.add(self._end_of_trunk().index)
 
     def complete(self) -> None:
         for node in self._served:
@@ -142,6 +143,15 @@ class TokenTrie:
     def _release_nodes(self, pool: KVPool) -> None:
         pages, self._pages, self._columns, self._parents, self._served = self._pages, [], {}, [], []
         pool.release(reversed(pages))
+
+    def _end_of_trunk(self) -> Page:
+        """The last page that all its paths share."""
+        column = 0
+        for node in islice(self._columns, 1, None):
+            if node.parent is None or len(node.parent.children) > 1:
+                break
+            column += 1
+        return self._pages[column]
 
     def _with_edges(self, node: Node) -> list[Read]:
         """Its reads, and its other children's probabilities, which cost nothing now and a new pass later."""
@@ -223,13 +233,18 @@ class ConditionalTrie(TokenTrie):
         """The method extends the tree's mask to the copies. It expects the queries as the last columns."""
         earlier = np.setdiff1d(np.arange(sequence.columns.shape[1]), sequence.own)
         order = np.concatenate([earlier, sequence.own])
-        pages, positions = sequence.columns[:2, order].tolist()
+        positions = sequence.columns[1, order].tolist()
         mask = torch.from_numpy(sequence.mask()[:, order])
         body = Layout.for_logits(sequence.tokens.tolist(), positions[len(earlier) :], mask, [])
-        positions = [*self._prefix.positions.tolist(), *positions]
-        whole = self._copies.continuation(body, torch.tensor(positions[: -len(body)], dtype=torch.long))
-        pages = [*(page.index for page in self._prefix_pages), *pages]
-        batch.add(PagedSequence.of_mask(sequence.tokens, whole.sees.numpy(), pages, positions))
+        copied, count = self._prefix.positions.tolist(), len(self._prefix)
+        whole = self._copies.continuation(
+            body, torch.tensor(copied + positions[: len(earlier)], dtype=torch.long)
+        )
+        # Back in the tree's order, in which the last earlier column that a slot sees is its parent.
+        sees = whole.sees.numpy()[:, np.concatenate([np.arange(count), count + order.argsort()])]
+        pages = [*(page.index for page in self._prefix_pages), *sequence.columns[0]]
+        positions = [*copied, *sequence.columns[1]]
+        batch.add(PagedSequence.of_mask(sequence.tokens, sees, pages, positions, count + sequence.own))
 
 
 class PlainTrie(TokenTrie):

@@ -9,15 +9,17 @@ import torch
 from bothways.config import AttentionSettings
 from bothways.data.packing import windows
 from bothways.data.passages import Passage, SkipLog
-from bothways.engine.engine import Engine
 from bothways.errors import BothwaysError
 from bothways.graphs.graph import Graph
-from bothways.model.attention import AttentionInputs, AttentionMetadata, SequenceInput, attention_shares
+from bothways.inference.llm import LLM
+from bothways.model.attention import AttentionMetadata, SequenceInput
+from bothways.model.attention_shares import attention_shares
+from bothways.model.kernels import AttentionInputs
 
 KINDS = ("causal", "spurious", "unrelated", "effect", "other")
 
 
-def attention_map(engine: Engine, passages: Sequence[Passage], settings: AttentionSettings) -> dict[str, Any]:
+def attention_map(engine: LLM, passages: Sequence[Passage], settings: AttentionSettings) -> dict[str, Any]:
     """The first passage token by token, and each kind's share over all of them. `effect` is an index."""
     effect = -1 if settings.effect is None else settings.effect - 1
     found = [_one(engine, passage, effect, settings.values) for passage in passages]
@@ -28,7 +30,7 @@ def attention_map(engine: Engine, passages: Sequence[Passage], settings: Attenti
     return {"shares": shares, "tokens": found[0]}
 
 
-def _one(engine: Engine, passage: Passage, number: int, by_value: bool) -> list[dict[str, Any]]:
+def _one(engine: LLM, passage: Passage, number: int, by_value: bool) -> list[dict[str, Any]]:
     """The model's own method asks for the effect's first token, given all else that it can use."""
     skip_log = SkipLog()
     chunk = next(reversed([*windows([passage], engine.chat(), engine.window - 1, skip_log)]), None)

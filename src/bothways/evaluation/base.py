@@ -13,7 +13,7 @@ from bothways.data.passages import SkipLog
 from bothways.errors import BothwaysError, first_line
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def missing_for_task(error: ImportError) -> BothwaysError:
 class Windows:
     def __init__(
         self,
-        engine: "Engine",
+        engine: "LLM",
         settings: WindowSettings,
         split: str,
         with_graphs: bool = False,

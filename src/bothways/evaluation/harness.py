@@ -24,13 +24,13 @@ from torch import Tensor
 from bothways import limits
 from bothways.config import CHAT, DECODING, DEFAULT_MODEL, GenerateSettings
 from bothways.data.conversation import Conversation
-from bothways.engine.engine import Engine, longest_window
 from bothways.engine.queries import read_layouts
 from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError, BothwaysWarning, attempt, first_line, suggest, unwrap
 from bothways.evaluation.base import Measurement, missing_for_task
 from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
+from bothways.inference.llm import LLM, longest_window
 from bothways.options import refuse_unknown
 from bothways.report.progress import Reporter
 
@@ -60,7 +60,7 @@ NOT_FOR_GREEDY = (
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(
         self,
-        pretrained: str | Engine = DEFAULT_MODEL,
+        pretrained: str | LLM = DEFAULT_MODEL,
         device: str | None = None,
         dtype: str | None = None,
         window: int | None = None,
@@ -79,10 +79,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         if enable_thinking is not None:
             options["chat_template_kwargs"] = {"enable_thinking": enable_thinking}
         self.settings, self.reporter = GenerateSettings.for_prompts(options, True), reporter or Reporter()
-        if not isinstance(pretrained, Engine):
+        if not isinstance(pretrained, LLM):
             if device == DEFAULT_DEVICE and not torch.cuda.is_available():
                 device = None
-            pretrained = Engine.load(str(pretrained), device, dtype, window or max_length)
+            pretrained = LLM.load(str(pretrained), device, dtype, window or max_length)
         self.engine = engine = pretrained
         engine.runner.require_causal("run in the harness")
         engine.sampler.check(self.settings)
@@ -271,7 +271,7 @@ class Continuation(Reduction):
         return torch.cat([logprobs.gather(1, arguments), logprobs.argmax(1, keepdim=True) == arguments], 1)
 
 
-def _predictions(engine: Engine, first: int, tokens: list[int], given: int) -> Request[list[list[float]]]:
+def _predictions(engine: LLM, first: int, tokens: list[int], given: int) -> Request[list[list[float]]]:
     if not engine.method.stays_causal:
         layouts = engine.method.likelihood(engine.example(tokens, given, first))
         return (yield from read_layouts(layouts, Continuation()))
@@ -296,7 +296,7 @@ def find_task(name: str, folder: str | None) -> Any:
 def measure_harness(
     name: str,
     manager: Any,
-    engine: Engine,
+    engine: LLM,
     limit: int | None,
     settings: GenerateSettings,
     reporter: Reporter,

@@ -20,7 +20,7 @@ from bothways.report.progress import Reporter
 from bothways.results import FillResult
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 MISS_RATE = "miss_rate"
 
@@ -54,7 +54,7 @@ class GapTask:
         ]
         return usable_rows(rows, f"{data} has no example for {self.name}", f"give {self.data_help}")
 
-    def measure(self, engine: "Engine", items: list[GapItem], effort: int, reporter: Reporter) -> Measurement:
+    def measure(self, engine: "LLM", items: list[GapItem], effort: int, reporter: Reporter) -> Measurement:
         """An item whose search fails says nothing of the model, so it is left out and listed."""
         from bothways.inference.fill import fill_all  # items are read before PyTorch loads
 
@@ -102,7 +102,7 @@ def _is_among(item: GapItem, fills: list[str]) -> bool:
     return item.answer.rstrip() in map(str.rstrip, fills)
 
 
-def _misses(engine: "Engine", wrong: list[tuple[GapItem, list[str]]]) -> tuple[int, list[str]]:
+def _misses(engine: "LLM", wrong: list[tuple[GapItem, list[str]]]) -> tuple[int, list[str]]:
     """Of these items, each with its best fill if it has one, how many have an answer that ranks higher.
 
     Also return what went wrong with any that could not be ranked.

@@ -11,8 +11,8 @@ from bothways import limits
 from bothways.engine.trie import Node
 from bothways.errors import BothwaysError
 from bothways.inference.template import UNDERSCORES, parse_spans, parse_template
-from bothways.layout.builders import ROOT, AnchoredCopies, causal_layout, tree_layout
-from bothways.layout.core import NO_TARGET, Layout
+from bothways.layout.builders import AnchoredCopies, causal_layout, tree_layout
+from bothways.layout.core import NO_TARGET, ROOT, Layout
 from bothways.methods.acgpt import PaperCopies
 
 BOS = 0

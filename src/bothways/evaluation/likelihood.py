@@ -15,7 +15,6 @@ from statistics import fmean, variance
 from bothways import limits
 from bothways.config import DECODING, DEFAULT_LENGTH, PROMPTED_LENGTH, GenerateSettings, TextTaskSettings
 from bothways.data.packing import Chunk
-from bothways.engine.engine import Engine
 from bothways.engine.queries import layout_logprobs, token_logprobs
 from bothways.engine.scheduler import Request, gather, gather_pair
 from bothways.errors import BothwaysError, unwrap
@@ -23,6 +22,7 @@ from bothways.evaluation.base import Measurement, Windows
 from bothways.evaluation.learnt import has_learnt
 from bothways.evaluation.mauve import mauve
 from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
+from bothways.inference.llm import LLM
 from bothways.methods.acgpt import sample_blocks, sample_infill, sample_short_gaps, with_prompt
 from bothways.report.progress import Reporter
 
@@ -37,7 +37,7 @@ PERPLEXITY_LENGTH = 1024
 FEWEST_FOR_MAUVE = 20  # it makes a cluster for each ten texts, and needs two
 
 
-def perplexity(engine: Engine, windows: Iterable[Chunk], seed: int, draws: int) -> Measurement:
+def perplexity(engine: LLM, windows: Iterable[Chunk], seed: int, draws: int) -> Measurement:
     """Exact, except that a diffusion model gives a bound, which is a mean over random maskings."""
     method = engine.method
 
@@ -72,7 +72,7 @@ def perplexity(engine: Engine, windows: Iterable[Chunk], seed: int, draws: int) 
     return Measurement(metrics, bound=True, standard_errors=errors)
 
 
-def conditionals(engine: Engine, windows: Iterable[Chunk], seed: int) -> dict[str, float]:
+def conditionals(engine: LLM, windows: Iterable[Chunk], seed: int) -> dict[str, float]:
     """Pooled over tokens. The queries depend only on the seed and the windows, so all models get the same."""
     engine.runner.require_layouts()
     nats: Counter[str] = Counter()
@@ -103,7 +103,7 @@ def conditionals(engine: Engine, windows: Iterable[Chunk], seed: int) -> dict[st
     return {name: exp_of_mean(nats[name], count) for name, count in counts.items()}
 
 
-def _left_to_right(engine: Engine, window: Chunk) -> Request[list[float]]:
+def _left_to_right(engine: LLM, window: Chunk) -> Request[list[float]]:
     tokens, prompt = window.tokens, window.prompt
     if not engine.method.stays_causal:
         return (
@@ -127,7 +127,7 @@ class TeacherForcedRequest(GenerationRequest):
     The product of those tokens' probabilities is the exact likelihood of the text under that sampler.
     """
 
-    def __init__(self, engine: Engine, window: Chunk, settings: GenerateSettings) -> None:
+    def __init__(self, engine: LLM, window: Chunk, settings: GenerateSettings) -> None:
         settings = settings.replace(max_tokens=len(window.tokens) - window.prompt)
         super().__init__(
             engine,
@@ -146,9 +146,7 @@ class TeacherForcedRequest(GenerationRequest):
         return true
 
 
-def measure_decoding(
-    engine: Engine, windows: Iterable[Chunk], settings: GenerateSettings
-) -> dict[str, float]:
+def measure_decoding(engine: LLM, windows: Iterable[Chunk], settings: GenerateSettings) -> dict[str, float]:
     engine.sampler.check(settings)
     if settings.revise is not None:
         raise BothwaysError("A token that is written twice has no one probability", "drop --revise")
@@ -180,7 +178,7 @@ def measure_decoding(
 
 def measure_text(
     task: str,
-    engine: Engine,
+    engine: LLM,
     settings: TextTaskSettings,
     decoding: GenerateSettings,
     has_prompts: bool,
@@ -213,7 +211,7 @@ def measure_text(
     )
 
 
-def _usual_length(task: str, engine: Engine, has_prompts: bool) -> int:
+def _usual_length(task: str, engine: LLM, has_prompts: bool) -> int:
     if task == "perplexity":
         return min(PERPLEXITY_LENGTH, engine.window - 1)
     if engine.record is not None:

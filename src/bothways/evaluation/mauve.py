@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from bothways.data.packing import Chunk
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import unwrap
 from bothways.inference.conditional import ConditionalDecoder
+from bothways.inference.llm import LLM
 from bothways.methods.acgpt import sample_infill, with_prompt
 from bothways.model.load import load_model
-from bothways.model.runner import checked_runner
+from bothways.model.support import checked_runner
 
 
-def mauve(engine: Engine, windows: Iterable[Chunk], seed: int, judge: str) -> dict[str, float]:
+def mauve(engine: LLM, windows: Iterable[Chunk], seed: int, judge: str) -> dict[str, float]:
     """Each window keeps a prefix and a suffix, as in the infilling query, and its middle is sampled."""
     from mauve import compute_mauve
 

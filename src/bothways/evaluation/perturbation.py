@@ -15,8 +15,8 @@ from torch import Tensor
 
 from bothways import limits
 from bothways.config import PerturbationSettings
-from bothways.engine.engine import Engine
 from bothways.errors import BothwaysError
+from bothways.inference.llm import LLM
 from bothways.layout.core import Layout
 from bothways.methods.sampler import Sampler
 from bothways.model.attention import AttentionMetadata, SequenceInput
@@ -43,7 +43,7 @@ PROMPT = (
 
 
 def measure_perturbation(
-    engine: Engine, text: str | None, settings: PerturbationSettings, reporter: Reporter
+    engine: LLM, text: str | None, settings: PerturbationSettings, reporter: Reporter
 ) -> dict[str, Any]:
     runner, tokenizer, draws, seed = engine.runner, engine.tokenizer, settings.draws, settings.seed
     tokens = tokenizer.encode(limits.check_text(PROMPT if text is None else text)).tokens

@@ -22,7 +22,7 @@ from bothways.tasks.base import Problem, Task
 from bothways.tasks.registry import TASK_PREFIX, TaskData, task_of
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read_problems(task: Task, data: DataName, limit: int | None) -> tuple[Proble
 
 def measure_problems(
     task: Task,
-    engine: "Engine",
+    engine: "LLM",
     problems: Problems,
     settings: GenerateSettings,
     reporter: Reporter,
@@ -72,7 +72,7 @@ def read_puzzles(data: DataName, limit: int | None) -> tuple[list[str], list[str
 
 
 def measure_sudoku(
-    engine: "Engine", puzzles: list[str], settings: GenerateSettings, reporter: Reporter
+    engine: "LLM", puzzles: list[str], settings: GenerateSettings, reporter: Reporter
 ) -> Measurement:
     any_response = sudoku.response(sudoku.grids()[0])
     problems = [Problem(sudoku.prompt(puzzle), any_response, "") for puzzle in puzzles]
@@ -82,7 +82,7 @@ def measure_sudoku(
 
 def _answers(
     task: Task,
-    engine: "Engine",
+    engine: "LLM",
     problems: list[Problem],
     settings: GenerateSettings,
     reporter: Reporter,
@@ -123,7 +123,7 @@ def _answers(
     return texts, Measurement(metrics, len(problems), settings=settings.model_dump())
 
 
-def _generous_room(task: Task, engine: "Engine", longest: int) -> int:
+def _generous_room(task: Task, engine: "LLM", longest: int) -> int:
     """Under full attention the room is a canvas, and one far longer than those of training stays blank."""
     learned = 0 if engine.record is None else engine.record.corpus.get("longest_response", 0)
     if learned and engine.sampler.is_bidirectional:
@@ -154,7 +154,7 @@ def _puzzles_in(data: DataName) -> Iterator[tuple[str, str | BothwaysError]]:
 
 
 def generate_responses(
-    engine: "Engine", prompts: Sequence[str | Conversation], settings: GenerateSettings, reporter: Reporter
+    engine: "LLM", prompts: Sequence[str | Conversation], settings: GenerateSettings, reporter: Reporter
 ) -> list[GenerateResult]:
     from bothways.inference.generate import generate_all  # the readers above run before PyTorch loads
 

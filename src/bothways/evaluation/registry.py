@@ -35,7 +35,7 @@ from bothways.tasks.base import Task
 from bothways.tasks.registry import TASK_PREFIX, TASKS, held_out, task_of
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 TEXT_TASKS = ("perplexity", "conditionals", "mauve", "decoding")
 HARNESS = "harness:"
@@ -44,7 +44,7 @@ TASK_NAMES = (*GAP_TASKS, *TEXT_TASKS, "spectrum", *TASKS, TRIPS, f"{HARNESS}NAM
 
 Paths = str | Path | Sequence[str | Path]
 Data = DataName | Path | Sequence[DataName | Path]
-Measure = Callable[["Engine", Reporter], Measurement]
+Measure = Callable[["LLM", Reporter], Measurement]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Evaluation:
     task: str
     measure: Measure
 
-    def run(self, engine: "Engine", reporter: Reporter) -> EvalResult:
+    def run(self, engine: "LLM", reporter: Reporter) -> EvalResult:
         if self.task not in GAP_TASKS:
             engine.runner.require_causal(f"be measured on {self.task}")
         measurement = self.measure(engine, reporter)
@@ -136,7 +136,7 @@ def _on_text(task: str, values: dict[str, Any]) -> Measure:
         )
     has_prompts = Corpus(settings, "test").check()
 
-    def measure(engine: "Engine", reporter: Reporter) -> Measurement:
+    def measure(engine: "LLM", reporter: Reporter) -> Measurement:
         from bothways.evaluation.likelihood import measure_text
 
         return measure_text(task, engine, settings, decoding, has_prompts, reporter)
@@ -148,7 +148,7 @@ def _on_gradients(values: dict[str, Any]) -> Measure:
     settings = SpectrumSettings(**values)
     Corpus(settings).check()
 
-    def measure(engine: "Engine", reporter: Reporter) -> Measurement:
+    def measure(engine: "LLM", reporter: Reporter) -> Measurement:
         from bothways.evaluation.spectrum import measure_spectrum
 
         found = measure_spectrum(engine, settings, reporter)
@@ -184,7 +184,7 @@ def _on_problems(
     read, default = cache(partial(read_problems, task, limit=limit)), f"{TASK_PREFIX}{task.name}"
     read(source or default)
 
-    def measure(engine: "Engine", reporter: Reporter) -> Measurement:
+    def measure(engine: "LLM", reporter: Reporter) -> Measurement:
         """Without --data, a run is measured on the test split of the variant that it was trained on."""
         trained_on = [] if engine.record is None else engine.record.settings.get("data", [])
         variants = (held_out(name, "test") for name in trained_on if task_of(name) is task)

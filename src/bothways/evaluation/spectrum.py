@@ -20,9 +20,10 @@ from torch import Tensor
 
 from bothways.config import DEFAULT_LENGTH, FEWEST_PASSAGES, PROMPTED_LENGTH, SpectrumSettings
 from bothways.data.packing import Chunk
-from bothways.engine.engine import Engine, example_of
+from bothways.engine.engine import example_of
 from bothways.errors import BothwaysError
 from bothways.evaluation.base import Windows
+from bothways.inference.llm import LLM
 from bothways.methods.base import Objective
 from bothways.methods.batch import Batch
 from bothways.methods.losses import Term
@@ -64,7 +65,7 @@ class Sketch:
 
 
 @torch.no_grad()
-def weight_change(engine: Engine) -> float | None:
+def weight_change(engine: LLM) -> float | None:
     """|now - start| / |start|, over the matrices. None if there is no start to be had."""
     model = engine.runner.model
     if hasattr(model, "peft_config"):
@@ -91,7 +92,7 @@ def _adapter_changes(model: Any) -> Iterator[Tensor]:
         )
 
 
-def _starting_model(engine: Engine) -> Any:
+def _starting_model(engine: LLM) -> Any:
     run = None if engine.origin is None else RunFolder.holding(engine.origin)
     if run is None or (record := engine.record) is None:
         return None
@@ -109,7 +110,7 @@ def _starting_model(engine: Engine) -> Any:
 
 
 @with_gradients()
-def measure_spectrum(engine: Engine, settings: SpectrumSettings, reporter: Reporter) -> dict[str, Any]:
+def measure_spectrum(engine: LLM, settings: SpectrumSettings, reporter: Reporter) -> dict[str, Any]:
     runner = engine.runner
     runner.require_layouts()
     runner.pack_weights("original")
@@ -194,9 +195,7 @@ def describe_spectrum(eigenvalues: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def gradient_shares(
-    engine: Engine, objective: Objective, windows: list[Chunk], seed: int
-) -> dict[str, float]:
+def gradient_shares(engine: LLM, objective: Objective, windows: list[Chunk], seed: int) -> dict[str, float]:
     """For a term that asks: the norm of its gradient on the layers, over that plus the other terms'."""
     weights = [
         one for name, one in decoder_layers(engine.runner.model).named_parameters() if "lora_" not in name
@@ -218,7 +217,7 @@ def gradient_shares(
     return shares
 
 
-def _values(engine: Engine, objective: Objective, window: Chunk, noise: str) -> Iterator[Tensor]:
+def _values(engine: LLM, objective: Objective, window: Chunk, noise: str) -> Iterator[Tensor]:
     """What each kernel differentiates."""
     method = objective.method
     example = example_of(window, engine.example([]))
@@ -231,7 +230,7 @@ def _values(engine: Engine, objective: Objective, window: Chunk, noise: str) -> 
     yield logits.gather(1, batch.targets[:, None]).float().mean()
 
 
-def _objective(engine: Engine, seed: int, notes: list[str]) -> Objective:
+def _objective(engine: LLM, seed: int, notes: list[str]) -> Objective:
     method = engine.method if engine.record is None else method_from_record(engine.record.method)
     objective = Objective(method, engine.runner, seed)
     if engine.origin is not None and (engine.origin / TERMS).is_file():
@@ -242,7 +241,7 @@ def _objective(engine: Engine, seed: int, notes: list[str]) -> Objective:
 
 
 @contextmanager
-def _differentiable(engine: Engine, weights: Sequence[Tensor]) -> Iterator[None]:
+def _differentiable(engine: LLM, weights: Sequence[Tensor]) -> Iterator[None]:
     frozen = [weight for weight in weights if not weight.requires_grad]
     try:
         for weight in frozen:

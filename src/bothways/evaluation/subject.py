@@ -22,7 +22,7 @@ from bothways.runs import RunRecord, stored_record
 from bothways.tasks.registry import held_out
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
     from bothways.methods.base import Method
 
 
@@ -57,11 +57,11 @@ def spectrum_engine(
     changes: Mapping[str, Any],
     settings: SpectrumSettings,
     device: str | None,
-) -> "Engine":
+) -> "LLM":
     """Load a model or make an untrained one. If a method is named, prepare the model as training would."""
     import torch
 
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
     from bothways.methods.registry import kind_of, method_record, prepare_model
     from bothways.model.device import choose_device
     from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
@@ -86,6 +86,6 @@ def spectrum_engine(
         record = replace(
             record or RunRecord.of_untrained(length), method=method_record(method), mask_token=mask
         )
-    engine = Engine.wrap(loaded.model, loaded.tokenizer, None, record)
+    engine = LLM.wrap(loaded.model, loaded.tokenizer, None, record)
     engine.origin = None if loaded.record is None else Path(loaded.source)
     return engine

@@ -20,7 +20,7 @@ from bothways.evaluation.problems import generate_responses, generation_metrics
 from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 TRIPS = "trip-planning"
 PROMPT_COLUMNS = ("prompt_5shot", "prompt_0shot", "prompt")
@@ -61,7 +61,7 @@ def read_trips(data: DataName | None, column: str | None, limit: int | None) -> 
 
 
 def measure_trips(
-    engine: "Engine", trips: list[Trip], settings: GenerateSettings, reporter: Reporter
+    engine: "LLM", trips: list[Trip], settings: GenerateSettings, reporter: Reporter
 ) -> Measurement:
     max_tokens = settings.max_tokens if "max_tokens" in settings.model_fields_set else PLAN_TOKENS
     settings = settings.replace(max_tokens=max_tokens, stop=(NEXT_PROBLEM,))

@@ -26,7 +26,7 @@ from bothways.runs import RunFolder, RunRecord, model_contents
 from bothways.training.job import read_job
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 FORMAT = 2
 RESULTS = "results.json"
@@ -172,14 +172,14 @@ def _check_data(plan: ComparisonPlan, done: int, out: Path) -> None:
 
 
 def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> RunResult:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
     from bothways.training.trainer import run_training, summarise_run
 
     model, device = entry.model, None
     if entry.training is not None:
         model, device = str(entry.folder(out)), entry.training.get("device")
         run_training(read_job(entry.method, model, entry.flags or {}, None, resume=True), progress)
-    measured = measure(Engine.load(model, device), entry, plan, Reporter(quiet=not progress))
+    measured = measure(LLM.load(model, device), entry, plan, Reporter(quiet=not progress))
 
     costs: dict[str, Any] = dict.fromkeys(COSTS)
     logged = []
@@ -252,7 +252,7 @@ def evaluation_of(entry: PlannedRun, task: str, decoding: Mapping[str, Any] | No
     return prepare_evaluation(task, data, given.get("limit"), **options)
 
 
-def measure(engine: "Engine", entry: PlannedRun, plan: ComparisonPlan, reporter: Reporter) -> dict[str, Any]:
+def measure(engine: "LLM", entry: PlannedRun, plan: ComparisonPlan, reporter: Reporter) -> dict[str, Any]:
     """Evaluate a run on each task, once for each decoding. Its `metrics` are those of the first."""
     supported = [name for name in DECODING if engine.sampler.accepts(name)]
     decodings: list[dict[str, Any]] = []

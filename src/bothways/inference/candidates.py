@@ -18,11 +18,11 @@ from typing import TypeVar
 from torch import Tensor
 
 from bothways.config import DEFAULT_EFFORT
-from bothways.engine.engine import Engine
 from bothways.engine.reductions import exponential_noise
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import Node, TokenTrie
 from bothways.inference.boundaries import Boundary, BoundaryLogprob
+from bothways.inference.llm import LLM
 from bothways.inference.template import Gap, attach
 
 T = TypeVar("T")
@@ -209,7 +209,7 @@ class Search:
     """The state that all the candidates for one group of gaps share."""
 
     def __init__(
-        self, engine: Engine, trie: TokenTrie, left: str, effort: Effort, ending: Boundary = Boundary.NONE
+        self, engine: LLM, trie: TokenTrie, left: str, effort: Effort, ending: Boundary = Boundary.NONE
     ) -> None:
         """`ending` is what must come after the last literal."""
         self.engine, self.trie, self.left, self.effort, self.ending = engine, trie, left, effort, ending

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from bothways.config import FillSettings
-from bothways.engine.engine import Engine
 from bothways.engine.queries import next_logprobs
 from bothways.engine.reductions import best_first, exponential_noise, stacked
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import ConditionalTrie
 from bothways.inference.candidates import log_total
 from bothways.inference.context import around, continuing
+from bothways.inference.llm import LLM
 from bothways.inference.template import Template
 from bothways.results import Fill, FillResult
 
@@ -35,7 +35,7 @@ class Infill:
 
 class ConditionalDecoder:
     def __init__(
-        self, engine: Engine, tokens: Sequence[int], given: set[int], holes: Iterable[int], rng: Random
+        self, engine: LLM, tokens: Sequence[int], given: set[int], holes: Iterable[int], rng: Random
     ) -> None:
         """Only the tokens at `given` are read. Sampling, and a method's order, draw on `rng`."""
         method = engine.method
@@ -107,7 +107,7 @@ class _TokenGap:
 
 
 def fast_fill(
-    engine: Engine, template: Template, settings: FillSettings, seed: int
+    engine: LLM, template: Template, settings: FillSettings, seed: int
 ) -> Request[FillResult | None]:
     """None if a gap's length in tokens is not fixed, or nothing fits. The search must then fill the text."""
     counts = [gap.counted_tokens for gap in template.gaps]
@@ -172,7 +172,7 @@ def fast_fill(
     return FillResult(template.source, fills, len(window) < len(whole), True, "given_length")
 
 
-def _tokenised(engine: Engine, template: Template, counts: list[int]) -> tuple[list[int], list[_TokenGap]]:
+def _tokenised(engine: LLM, template: Template, counts: list[int]) -> tuple[list[int], list[_TokenGap]]:
     tokenizer, first = engine.tokenizer, template.literals[0]
     tokens, holes = tokenizer.encode(first.removesuffix(" ")).tokens, []
     for number, count in enumerate(counts, 1):
@@ -185,7 +185,7 @@ def _tokenised(engine: Engine, template: Template, counts: list[int]) -> tuple[l
     return tokens, holes
 
 
-def _has_lengths(engine: Engine, fill: Fill, holes: list[_TokenGap]) -> bool:
+def _has_lengths(engine: LLM, fill: Fill, holes: list[_TokenGap]) -> bool:
     encoding = engine.tokenizer.encode(fill.text)
     return all(
         bisect_left(encoding.starts, end) - bisect_right(encoding.ends, start) == len(hole.indices)

@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from bothways.engine.engine import Engine
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import Effort
+from bothways.inference.llm import LLM
 from bothways.inference.template import Gap, Template
 
 LOCAL_CONTEXT = 1024  # tokens before a gap, when the whole text cannot be used anyway
@@ -23,7 +23,7 @@ class GapGroup:
     tokens: int  # the most that the gaps and literals can take
 
 
-def group_gaps(engine: Engine, template: Template, effort: Effort) -> list[GapGroup]:
+def group_gaps(engine: LLM, template: Template, effort: Effort) -> list[GapGroup]:
     reach = min(effort.reach, engine.window // 4)
     groups: list[GapGroup] = []
     span, is_near = 0, False
@@ -50,7 +50,7 @@ def group_gaps(engine: Engine, template: Template, effort: Effort) -> list[GapGr
     return groups
 
 
-def beginning(engine: Engine, text: str, tokens: int) -> tuple[str, int]:
+def beginning(engine: LLM, text: str, tokens: int) -> tuple[str, int]:
     """At most that many tokens from the start of a text, and how many they are."""
     text = text[: tokens * CHARACTERS_PER_TOKEN]
     starts = engine.tokenizer.encode(text).starts
@@ -60,7 +60,7 @@ def beginning(engine: Engine, text: str, tokens: int) -> tuple[str, int]:
 class LeftContext:
     """The prefix of a series of gaps. It drops its start in large steps, so that its KV cache stays valid."""
 
-    def __init__(self, engine: Engine, most: int) -> None:
+    def __init__(self, engine: LLM, most: int) -> None:
         self.trie: TokenTrie = engine.new_trie()
         self._engine, self._most = engine, most
         self._start = 0
@@ -77,7 +77,7 @@ class LeftContext:
         return left[start:]
 
 
-def continuing(engine: Engine, text: str) -> list[int]:
+def continuing(engine: LLM, text: str) -> list[int]:
     """The tokens of a text that follows a gap, where SentencePiece must not put a space of its own."""
     tokenizer = engine.tokenizer
     if not tokenizer.prefix_space or not text:
@@ -86,7 +86,7 @@ def continuing(engine: Engine, text: str) -> list[int]:
     return encoding.tokens[bisect_right(encoding.ends, 1) :]
 
 
-def around(engine: Engine, first: int, end: int, count: int) -> range | None:
+def around(engine: LLM, first: int, end: int, count: int) -> range | None:
     """The window of tokens for a conditional about tokens[first:end]. None if those alone are too many.
 
     Copies further ahead than in training only confuse a model, so this is the trained length if it can be.

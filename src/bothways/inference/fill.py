@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import repeat, tee
 
 from bothways.config import FillSettings
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
@@ -16,6 +15,7 @@ from bothways.inference.boundaries import Boundary
 from bothways.inference.candidates import Effort, Fills, Search, Selector, log_total, seed_for
 from bothways.inference.conditional import fast_fill
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, group_gaps, nothing_fits
+from bothways.inference.llm import LLM
 from bothways.inference.masked_fill import masked_fill
 from bothways.inference.posterior import Posterior
 from bothways.inference.search import Finalist
@@ -27,7 +27,7 @@ SMALLEST_TOLERANCE = 0.1  # of the sampler's relative error; a few draws have mo
 
 
 def fill(
-    engine: Engine, template: Template, settings: FillSettings, suggested: Sequence[Fills] = ()
+    engine: LLM, template: Template, settings: FillSettings, suggested: Sequence[Fills] = ()
 ) -> Request[FillResult]:
     if engine.is_masked:
         return (yield from masked_fill(engine, template, settings))
@@ -64,7 +64,7 @@ def fill(
 
 
 def _search_groups(
-    engine: Engine,
+    engine: LLM,
     context: LeftContext,
     template: Template,
     settings: FillSettings,
@@ -122,7 +122,7 @@ def _combine(earlier: list[Finalist], later: list[Finalist], n: int, selector: S
     ]
 
 
-def _whole_logprobs(engine: Engine, trie: TokenTrie, texts: list[str]) -> Request[dict[str, float]]:
+def _whole_logprobs(engine: LLM, trie: TokenTrie, texts: list[str]) -> Request[dict[str, float]]:
     """Empty unless every text fits the window. For a short text the search has done this already."""
     encodings = {text: engine.tokenizer.encode(text).tokens for text in texts}
     if any(len(tokens) >= engine.window for tokens in encodings.values()):
@@ -149,13 +149,13 @@ def _complete_lines(best: list[Finalist]) -> list[Finalist]:
 
 
 def fill_all(
-    engine: Engine, templates: Iterable[Template | BothwaysError], settings: FillSettings
+    engine: LLM, templates: Iterable[Template | BothwaysError], settings: FillSettings
 ) -> Iterator[FillResult | BothwaysError]:
     return engine.run(fill_requests(engine, templates, settings))
 
 
 def fill_requests(
-    engine: Engine, templates: Iterable[Template | BothwaysError], settings: FillSettings
+    engine: LLM, templates: Iterable[Template | BothwaysError], settings: FillSettings
 ) -> Iterator[Request[FillResult]]:
     if settings.fast and not engine.method.sees_ahead:
         raise BothwaysError(

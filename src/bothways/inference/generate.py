@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from math import exp
 from random import Random
@@ -12,12 +12,13 @@ from typing import TypeVar
 from bothways.config import GenerateSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
-from bothways.engine.engine import Engine
+from bothways.engine.layouts import PendingGradient
 from bothways.engine.reductions import Draw, Read, noise_keys
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.sequence import CachedSequence, ExactSequence, StaleSequence
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
+from bothways.inference.llm import LLM
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.sampler import DecodeStep, Generation, Prediction
 from bothways.model.cpu import Packing
@@ -37,12 +38,12 @@ class SpecialTokens:
     spellings: Mapping[int, str] = field(default_factory=dict)  # of the others that may be generated
 
     @classmethod
-    def of_text(cls, engine: Engine, first: int | None = None) -> "SpecialTokens":
+    def of_text(cls, engine: LLM, first: int | None = None) -> "SpecialTokens":
         return cls(engine.tokenizer.bos if first is None else first, engine.tokenizer.eos_tokens)
 
 
 def generate_all(
-    engine: Engine,
+    engine: LLM,
     prompts: Iterable[str | Conversation | BothwaysError],
     settings: GenerateSettings,
     watch: Watcher | None = None,
@@ -51,7 +52,7 @@ def generate_all(
 
 
 def generate_requests(
-    engine: Engine,
+    engine: LLM,
     prompts: Iterable[str | Conversation | BothwaysError],
     settings: GenerateSettings,
     watch: Watcher | None = None,
@@ -77,9 +78,9 @@ def generate_requests(
 
 
 def run_generations(
-    engine: Engine, requests: Iterator[Request[T]], settings: GenerateSettings
+    engine: LLM, requests: Iterator[Request[T]], settings: GenerateSettings
 ) -> Iterator[T | BothwaysError]:
-    """`Engine.run`, with the weights packed in the form that suits these decode steps."""
+    """`LLM.run`, with the weights packed in the form that suits these decode steps."""
     if settings.cache == "static":
         yield from engine.run(requests, "compiled")
         return
@@ -90,7 +91,7 @@ def run_generations(
 
 
 def _generate(
-    engine: Engine,
+    engine: LLM,
     prompt: str | Conversation,
     settings: GenerateSettings,
     chat: Callable[[], Chat],
@@ -116,7 +117,7 @@ def _generate(
     )
 
 
-def require_room(engine: Engine, tokens: int) -> None:
+def require_room(engine: LLM, tokens: int) -> None:
     if (context := engine.runner.context) is not None and tokens >= context - 1:
         raise BothwaysError(
             f"The prompt has {tokens:,} tokens and the model's context is {context:,}", "shorten it"
@@ -128,7 +129,7 @@ class GenerationRequest:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: LLM,
         prompt: list[int],
         settings: GenerateSettings,
         seed: int = 0,
@@ -167,15 +168,16 @@ class GenerationRequest:
             # A canvas keeps one spare mask, at which the text can end.
             self._window = range(first, min(generation.limit + 1, first + room))
             for step in self.sampler.decode(generation, self._window):
-                self.commit([*step.predictions], (yield from self._forward(step, sequence)))
+                draws = yield from self._forward(step, sequence)
+                yield from self.commit([*step.predictions], draws)
         return first > 0
 
-    def commit(self, indices: Sequence[int], draws: Sequence[Sequence[float]]) -> None:
+    def commit(self, indices: Sequence[int], draws: Sequence[Sequence[float]]) -> Request[None]:
         """Commit some of a step's predictions, which start at the first mask. Each is a result of `Draw`."""
         generation, chosen = self.generation, self.choose(indices, draws)
         generation.ahead |= chosen
         self.passes += 1
-        if self.settings.revise is None or (len(chosen) == len(indices) and not self._revise()):
+        if self.settings.revise is None or (len(chosen) == len(indices) and not (yield from self._revise())):
             while generation.finish is None and len(generation.tokens) in generation.ahead:
                 self._append(generation.ahead.pop(len(generation.tokens)))
         if self._watch is not None:
@@ -218,7 +220,7 @@ class GenerationRequest:
             yield [sequence]
         return draws
 
-    def _revise(self) -> bool:
+    def _revise(self) -> Request[bool]:
         """Mask some of a finished block again, once for each block. Return whether that happened.
 
         Until then the whole block stays in `ahead`, in the order that it was committed.
@@ -229,10 +231,12 @@ class GenerationRequest:
             self.passes += 2  # a forward and a backward pass
             text = self.generation.canvas(range(first, max(self._window.stop, max(ahead) + 1)))[1:]
             order, count = [index - first for index in ahead], self.settings.revise or 0
-            with engine.runner.inference():
-                engine.runner.pack_weights("original")
             example = engine.example(text, first=self._special.first)
-            for index in tokens_to_revise(self.sampler, engine.runner, example, order, count):
+            revision = PendingGradient(
+                partial(tokens_to_revise, self.sampler, engine.runner, example, order, count)
+            )
+            yield [revision]
+            for index in revision.result:
                 del ahead[first + index]
         return self._is_revised
 
@@ -269,5 +273,7 @@ class GenerationRequest:
             return StaleSequence([self.settings.block_size + sampler.shift])
         # A step runs one block, with the slot before it under a shift. A block's first step runs two.
         block = sampler.block_size
-        widths = [1] if sampler.is_causal else [block + sampler.shift, 2 * block]
-        return ExactSequence(widths, shares=self.settings.cache != "none")
+        shares = self.settings.cache != "none"
+        if sampler.is_causal:
+            return ExactSequence([1], shares)
+        return ExactSequence([block + sampler.shift, 2 * block], shares, unsettled=block + sampler.shift)

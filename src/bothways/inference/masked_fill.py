@@ -18,7 +18,6 @@ import regex
 import torch
 
 from bothways.config import FillSettings
-from bothways.engine.engine import Engine
 from bothways.engine.layouts import PendingTexts
 from bothways.engine.reductions import Distribution, Read, best_first, stacked
 from bothways.engine.scheduler import Request, gather
@@ -26,6 +25,7 @@ from bothways.errors import BothwaysError
 from bothways.inference.candidates import Effort, log_total
 from bothways.inference.constraint import may_grow, whole_text
 from bothways.inference.context import CHARACTERS_PER_TOKEN, around, continuing, nothing_fits
+from bothways.inference.llm import LLM
 from bothways.inference.template import Gap, Template
 from bothways.inference.words import UNSPACED
 from bothways.model.masked import MaskedRunner
@@ -56,7 +56,7 @@ class Path:
 class MaskedGap:
     """One gap of a template. Later gaps hold as few masks as they can."""
 
-    def __init__(self, engine: Engine, template: Template, index: int, effort: Effort) -> None:
+    def __init__(self, engine: LLM, template: Template, index: int, effort: Effort) -> None:
         self._engine, self._template, self._effort = engine, template, effort
         self._gap, self._mask = template.gaps[index], cast(MaskedRunner, engine.runner).mask
         self._after: list[int] = []
@@ -217,7 +217,7 @@ def _best(paths: list[Path], count: int) -> list[Path]:
     return [*distinct.values()][:count]
 
 
-def masked_fill(engine: Engine, template: Template, settings: FillSettings) -> Request[FillResult]:
+def masked_fill(engine: LLM, template: Template, settings: FillSettings) -> Request[FillResult]:
     for gap in template.gaps:
         if gap.is_line or "" in gap.options:
             raise BothwaysError(

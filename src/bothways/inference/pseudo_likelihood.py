@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from functools import partial
 from typing import cast
 
-from bothways.engine.engine import Engine
 from bothways.engine.layouts import PendingTexts
 from bothways.engine.reductions import Read
 from bothways.engine.scheduler import Request
 from bothways.inference.boundaries import Boundary
 from bothways.inference.context import around
+from bothways.inference.llm import LLM
 from bothways.inference.surprisal import TokenMeasures, TokenScores
 from bothways.model.masked import MaskedRunner
 
 
-def masked_scores(engine: Engine, text: str, tokens: list[int], skipped: int) -> Request[TokenScores]:
+def masked_scores(engine: LLM, text: str, tokens: list[int], skipped: int) -> Request[TokenScores]:
     """The first `skipped` tokens are context, and are not predicted."""
     mask, words = cast(MaskedRunner, engine.runner).mask, engine.tokenizer.word_ids(text)
     measures, measured = TokenMeasures(engine.tokenizer), [[0.0] * 4] * (len(tokens) + 1)

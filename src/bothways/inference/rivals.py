@@ -13,12 +13,12 @@ from typing import TypeVar
 
 from bothways import limits
 from bothways.config import FillSettings
-from bothways.engine.engine import Engine
 from bothways.engine.queries import token_logprobs
 from bothways.engine.scheduler import Request, gather
 from bothways.inference.boundaries import Boundary, first_token
 from bothways.inference.candidates import Effort, Search, Selector, seed_for
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, around, beginning
+from bothways.inference.llm import LLM
 from bothways.inference.masked_fill import masked_fill
 from bothways.inference.posterior import Posterior, relative_error
 from bothways.inference.search import search_gaps
@@ -56,7 +56,7 @@ def for_each(
 class Rivals:
     """Searches in place of the words of one text, which must be asked about in order."""
 
-    def __init__(self, engine: Engine, text: str, effort: int) -> None:
+    def __init__(self, engine: LLM, text: str, effort: int) -> None:
         self._engine, self._text, self._effort = engine, text, effort
         self.context = LeftContext(engine, LOCAL_CONTEXT)
 
@@ -113,7 +113,7 @@ class Rivals:
 
 
 def masked_alternatives(
-    engine: Engine, text: str, start: int, end: int, settings: FillSettings
+    engine: LLM, text: str, start: int, end: int, settings: FillSettings
 ) -> Request[list[Alternative]]:
     """Each has its probability given its length, as the word itself has."""
     actual = text[start:end]
@@ -137,7 +137,7 @@ def _likeliest(words: Iterable[Alternative], count: int) -> list[Alternative]:
 
 
 def given_length(
-    engine: Engine, text: str, encoding: Encoding, words: list[Offsets], spans: list[Offsets]
+    engine: LLM, text: str, encoding: Encoding, words: list[Offsets], spans: list[Offsets]
 ) -> Request[tuple[Surprisals, Surprisals]]:
     """Each word is masked alone. The spans are masked together, so theirs add up to a joint surprisal."""
     alone = yield from for_each(words, lambda *word: _masked_surprisals(engine, text, encoding, [word]))
@@ -146,7 +146,7 @@ def given_length(
 
 
 def _masked_surprisals(
-    engine: Engine, text: str, encoding: Encoding, masked: list[Offsets]
+    engine: LLM, text: str, encoding: Encoding, masked: list[Offsets]
 ) -> Request[Surprisals]:
     owner: dict[int, Offsets] = {}
     for start, end in masked:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from bothways.config import FillSettings, ScoreSettings
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request, failing
 from bothways.errors import BothwaysError
 from bothways.inference.boundaries import first_token
 from bothways.inference.candidates import Effort
+from bothways.inference.llm import LLM
 from bothways.inference.pseudo_likelihood import masked_scores
 from bothways.inference.rivals import (
     Rivals,
@@ -44,7 +44,7 @@ class Place:
 
 
 class TextScorer:
-    def __init__(self, engine: Engine, score_input: ScoreInput, settings: ScoreSettings) -> None:
+    def __init__(self, engine: LLM, score_input: ScoreInput, settings: ScoreSettings) -> None:
         self._engine, self._input, self._settings = engine, score_input, settings
         self._text, self._shift = score_input.context + score_input.text, len(score_input.context)
         self._encoding = engine.tokenizer.encode(self._text)
@@ -228,18 +228,18 @@ def _merge_shared_tokens(words: list[Offsets], encoding: Encoding) -> list[Offse
     return merged
 
 
-def score(engine: Engine, score_input: ScoreInput, settings: ScoreSettings) -> Request[ScoreResult]:
+def score(engine: LLM, score_input: ScoreInput, settings: ScoreSettings) -> Request[ScoreResult]:
     return (yield from TextScorer(engine, score_input, settings).score())
 
 
 def score_all(
-    engine: Engine, score_inputs: Iterable[ScoreInput | BothwaysError], settings: ScoreSettings
+    engine: LLM, score_inputs: Iterable[ScoreInput | BothwaysError], settings: ScoreSettings
 ) -> Iterator[ScoreResult | BothwaysError]:
     return engine.run(score_requests(engine, score_inputs, settings))
 
 
 def score_requests(
-    engine: Engine, score_inputs: Iterable[ScoreInput | BothwaysError], settings: ScoreSettings
+    engine: LLM, score_inputs: Iterable[ScoreInput | BothwaysError], settings: ScoreSettings
 ) -> Iterator[Request[ScoreResult]]:
     from_the_left = {"--left-only": settings.left_only, "--next": settings.next, "--no-bos": not settings.bos}
     for flag, is_given in from_the_left.items():

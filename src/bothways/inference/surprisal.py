@@ -12,11 +12,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from bothways.engine.engine import Engine
 from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import TokenTrie
 from bothways.inference.boundaries import BoundaryLogprob, boundaries_in
+from bothways.inference.llm import LLM
 from bothways.model.tokenizer import Encoding, Tokenizer
 
 BITS = 1 / math.log(2)
@@ -62,7 +62,7 @@ class TokenMeasures(Reduction):
 
 
 def left_scores(
-    engine: Engine, text: str, encoding: Encoding, skipped: int, bos: bool, shared: TokenTrie | None
+    engine: LLM, text: str, encoding: Encoding, skipped: int, bos: bool, shared: TokenTrie | None
 ) -> Request[TokenScores]:
     """The first `skipped` tokens are context, which needs no logits. Without BOS that must be at least one.
 

@@ -6,10 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bothways.layout.core import Layout
+from bothways.layout.core import ROOT, Layout
 from bothways.layout.sparse import Ranges
-
-ROOT = -1
 
 
 def causal_layout(tokens: Sequence[int], bos: int) -> Layout:

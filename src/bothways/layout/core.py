@@ -5,12 +5,15 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bothways.layout.sparse import Ranges, SparseGuide
 
 NO_TARGET = -100
+ROOT = -1  # the parent of a slot that has none
 
 
 class _MaskField:
@@ -42,7 +45,7 @@ class _GuideField:
 class Layout:
     """A sequence of slots, each a token with a position id.
 
-    The order of the slots means nothing to the model.
+    The order of the slots means nothing to attention. Recurrent layers go by `parents`.
 
     `sees` is the attention mask: `sees[i, j]` is true if slot i attends to slot j. It has a column for each
     slot in the KV cache, then one for each slot of the layout. It may be given as `Ranges`, which is what
@@ -100,6 +103,19 @@ class Layout:
         return mask if isinstance(mask, Ranges) else None
 
     @property
+    def parents(self) -> Tensor:
+        """[slots]: the last earlier column that each attends to. A text begins anew at position 0.
+
+        A recurrent layer reads a slot's ancestors, so it sees nothing that the mask hides.
+        """
+        own = self.cached + torch.arange(len(self))
+        if self.ranges is None:
+            parents = torch.from_numpy(last_before(self.sees.numpy(), own.numpy()))
+        else:
+            parents = self.ranges.last_before(own)
+        return parents.masked_fill(self.positions == 0, ROOT)
+
+    @property
     def sparse_guide(self) -> SparseGuide | None:
         guide: SparseGuide | None = vars(self)["guide"]
         return guide
@@ -152,3 +168,9 @@ def packed_slots(layouts: Sequence[Layout]) -> Tensor:
     """[predictions]: the slot of each prediction, with the layouts laid end to end."""
     starts = accumulate(map(len, layouts), initial=0)
     return torch.cat([layout.slots + start for layout, start in zip(layouts, starts, strict=False)])
+
+
+def last_before(mask: NDArray[np.bool_], columns: NDArray[Any]) -> NDArray[np.int64]:
+    """For each row of a mask, its last true column before the given one, or ROOT."""
+    earlier = mask & (np.arange(mask.shape[1]) < columns[:, None])
+    return np.where(earlier.any(1), mask.shape[1] - 1 - earlier[:, ::-1].argmax(1), ROOT)

@@ -34,6 +34,11 @@ class Ranges:
         start, end, later_start, later_end = self.bounds[slots].unbind(-1)
         return ((start <= columns) & (columns < end)) | ((later_start <= columns) & (columns < later_end))
 
+    def last_before(self, columns: Tensor) -> Tensor:
+        """For each slot, the last that it attends to before its given column, or -1."""
+        starts, ends = self.bounds[:, ::2], self.bounds[:, 1::2].minimum(columns[:, None])
+        return (ends * (starts < ends)).amax(1) - 1
+
     def dense(self) -> Tensor:
         slots = torch.arange(len(self), device=self.bounds.device)
         return self.contains(slots[:, None], slots)

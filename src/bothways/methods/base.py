@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bothways.config import TrainSettings
+from bothways.errors import BothwaysError
 from bothways.layout.builders import AnchoredCopies
 from bothways.layout.core import Layout
 from bothways.methods.batch import Batch, Example
@@ -76,6 +77,15 @@ class Method(ABC):
 
     def check(self, settings: TrainSettings) -> None:  # noqa: B027 (most methods suit any settings)
         """Raise BothwaysError for training settings that the method cannot work with."""
+
+    def check_model(self, runner: ModelRunner) -> None:
+        """Raise BothwaysError for a model that the method cannot train."""
+        runner.require_layouts()
+        if not self.is_left_to_right_baseline and not runner.footprint.attention_layers:
+            raise BothwaysError(
+                f"{runner.config.model_type} models have no attention, which {self.name} needs",
+                "use `train causal`, or a model that has some attention layers",
+            )
 
     def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
         """Resolve any setting that depends on the model. If that model is a run, `base` is its method."""
@@ -182,7 +192,7 @@ class Objective:
 
     def __init__(self, method: Method, runner: ModelRunner, seed: int = 0) -> None:
         self.method, self.terms = method, method.terms()
-        self._cut, self._depth = method.gradient_cut, runner.config.num_hidden_layers
+        self._cut, self._depth = method.gradient_cut, runner.depth
         for term in self.terms:
             term.check(runner)
         with torch.random.fork_rng([]):

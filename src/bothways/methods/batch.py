@@ -17,9 +17,11 @@ from bothways.methods.cross_entropy import (
     cross_entropy,
     detached_log_softmax,
 )
-from bothways.model.attention import AttentionInputs, AttentionMetadata, SequenceInput, attention_shares
+from bothways.model.attention import AttentionMetadata, SequenceInput
+from bothways.model.attention_shares import attention_shares
 from bothways.model.device import to_device
 from bothways.model.hooks import HiddenStateHook, hook_hidden_states
+from bothways.model.kernels import AttentionInputs
 from bothways.model.runner import ModelRunner
 
 

@@ -40,12 +40,20 @@ class C2DLM(Guided):
     gamma_end: Annotated[float, Field(ge=0, le=1)] = 1.0  # its T2
     gamma_schedule: bool = True  # without it, γ stays at gamma_max
     value_weights: bool = True
-    layers: tuple[int, ...] = ()  # counted from 0; by default all
+    layers: tuple[int, ...] = ()  # of attention, counted from 0; by default all
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.gamma_min > self.gamma_max or self.gamma_peak > self.gamma_end:
             raise BothwaysError("gamma_min is above gamma_max, or gamma_peak after gamma_end", "swap them")
+
+    def check_model(self, runner: ModelRunner) -> None:
+        super().check_model(runner)
+        depth = runner.footprint.attention_layers
+        if not all(0 <= layer < depth for layer in self.layers):
+            raise BothwaysError(
+                f"The model has {depth} layers of attention", f"give layers from 0 to {depth - 1}"
+            )
 
     def terms(self) -> list[Term]:
         return [*super().terms(), Reattention(self)]
@@ -59,11 +67,6 @@ class Reattention(Term):
     reads_attention = True
 
     method: C2DLM
-
-    def check(self, runner: ModelRunner) -> None:
-        depth = runner.config.num_hidden_layers
-        if not all(0 <= layer < depth for layer in self.method.layers):
-            raise BothwaysError(f"The model has {depth} layers", f"give layers from 0 to {depth - 1}")
 
     def weight(self, progress: float) -> float:
         """γ rises linearly until T1, and falls back by T2."""

@@ -90,7 +90,7 @@ class Revision(Term):
     method: CaLR
 
     def check(self, runner: ModelRunner) -> None:
-        if self.method.depth >= (depth := runner.config.num_hidden_layers):
+        if self.method.depth >= (depth := runner.depth):
             raise BothwaysError(f"Nothing attends after layer {depth}", f"give a depth from 0 to {depth - 1}")
 
     def attach(self, runner: ModelRunner) -> None:

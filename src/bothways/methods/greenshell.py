@@ -195,9 +195,7 @@ class Readouts(nn.Module):
         if start == "none" and config.hidden_size != table.shape[1]:
             raise BothwaysError("This model's states and embeddings differ in width", "use readouts=random")
         kind = nn.Identity if start == "none" else nn.Linear
-        self.layers = nn.ModuleList(
-            kind(config.hidden_size, table.shape[1]) for _ in range(config.num_hidden_layers)
-        )
+        self.layers = nn.ModuleList(kind(config.hidden_size, table.shape[1]) for _ in range(runner.depth))
         for weight in self.layers.parameters() if start == "zero" else ():
             nn.init.zeros_(weight)
         # Targets that could move would collapse. Under an adapter the table is frozen, and needs no copy.

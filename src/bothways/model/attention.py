@@ -9,30 +9,31 @@ device, and long ones go to `tiles.py`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import dropout as drop
-from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from bothways.layout.core import Layout
+from bothways.layout.core import ROOT, Layout
 from bothways.layout.sparse import Ranges
 from bothways.model import tiles
+from bothways.model.current import CurrentPass
 from bothways.model.device import to_device
+from bothways.model.kernels import AttentionInputs, repeat_kv
+from bothways.model.recurrent import Mixer, Paths
 
 FEWEST_LAYOUTS = 4
 LONGEST_ON_CPU = 48  # beyond this, a CPU loses more to the copies than it saves on calls
 MOST_PADDING = 2
 LONGEST_DENSE = 512  # a longer layout is run in tiles
-KEPT_WEIGHTS = 2**22  # more attention weights than this in a layer are recomputed in the backward pass
 NAME = "bothways"
+HARMLESS_KEYWORDS = ("position_ids", "cache_position", "logits_to_keep")
+DECLARED_WINDOW = "bothways_window"  # on a layer whose window is in the config alone
 
 
 class PaddedBatch:
@@ -73,42 +74,6 @@ class PaddedBatch:
                 rows[: len(mask), len(mask) :] = -torch.inf
             self._masks[window] = stacked
         return self._masks[window]
-
-
-@dataclass(frozen=True)
-class AttentionInputs:
-    """The inputs of one layer's attention, for all the slots of a forward pass."""
-
-    query: Tensor  # [1, heads, slots, width]
-    key: Tensor  # [1, key heads, slots, width]
-    value: Tensor
-    scale: float
-    window: int | None
-    softcap: float | None
-    sinks: Tensor | None
-
-    def weights(self, query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
-        """Attention weights [layouts, heads, queries, keys], from parts of its own queries and keys."""
-        scores = query * self.scale @ repeat_kv(key, query).mT
-        if self.softcap is not None:
-            scores = self.softcap * torch.tanh(scores / self.softcap)
-        scores = (scores + mask).to(torch.promote_types(scores.dtype, torch.float32))
-        if self.sinks is None:
-            return scores.softmax(-1)
-        # An attention sink is a learned score that takes weight and has no value.
-        sink_column = (
-            self.sinks.to(scores.dtype).view(1, scores.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
-        )
-        return torch.cat([scores, sink_column], dim=-1).softmax(-1)[..., :-1]
-
-
-def repeat_kv(shared: Tensor, query: Tensor) -> Tensor:
-    group_size = query.shape[1] // shared.shape[1]
-    return shared if group_size == 1 else shared.repeat_interleave(group_size, dim=1)
-
-
-class CachedAttention(Protocol):
-    def attend(self, given: AttentionInputs) -> Tensor: ...
 
 
 @dataclass
@@ -167,18 +132,23 @@ class SequenceInput:
 
 @dataclass
 class AttentionMetadata:
-    """What the attention function needs to know about a forward pass. It is a keyword of `forward`."""
+    """A forward pass of whole layouts, as its attention and recurrent layers need to know it."""
 
     sequences: Sequence[SequenceInput]
     collector: Callable[[AttentionInputs], None] | None = None  # called once a layer
     fused: bool = True  # the fused kernels have no second derivative
-    windows: list[int | None] = field(default_factory=list)  # the sliding window of each layer so far
+    choose_stops: Callable[[dict[int, int]], set[int]] | None = None  # by default, the runner's
+    _paths: Paths | None = None
     _batches: dict[torch.device, PaddedBatch | None] = field(default_factory=dict)
     _block_masks: dict[tuple[int | None, torch.device], Any] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> list[int]:
         return [len(sequence.layout) for sequence in self.sequences]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.cat([sequence.layout.positions for sequence in self.sequences])
 
     @property
     def slots(self) -> int:
@@ -189,6 +159,24 @@ class AttentionMetadata:
         """The slots that are copies. It may be empty, and an adapter on them then still gets a gradient."""
         layouts = [one.layout for one in self.sequences]
         return torch.cat([torch.arange(len(one)) < one.copies for one in layouts]).nonzero()[:, 0]
+
+    def attend(self, given: AttentionInputs) -> Tensor:
+        """[1, slots, heads, width]"""
+        if self.collector is not None:
+            self.collector(given)
+        attention = PackedAttention(replace(given, needs_second_derivative=not self.fused), self)
+        return attention.route()().contiguous()
+
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        """A recurrent layer's output [slots, width]."""
+        if self._paths is None:
+            assert self.choose_stops is not None
+            parents: dict[int, int] = {}
+            for sequence in self.sequences:
+                own, start = sequence.layout.parents, len(parents)
+                parents |= enumerate(torch.where(own == ROOT, ROOT, own + start).tolist(), start)
+            self._paths = Paths(parents, self.choose_stops(parents), inputs.device, self.copies)
+        return self._paths.run(mixer, inputs)
 
     def padded_batch(self, device: torch.device) -> PaddedBatch | None:
         """The layouts as one padded batch, where one large call beats a small one for each."""
@@ -204,91 +192,86 @@ class AttentionMetadata:
             bounds = [
                 one.ranges.bounds + start for one, start in zip(layouts, starts, strict=False) if one.ranges
             ]
-            positions = torch.cat([layout.positions for layout in layouts])
             self._block_masks[window, device] = tiles.block_mask(
-                Ranges(torch.cat(bounds)), positions, window, device
+                Ranges(torch.cat(bounds)), self.positions, window, device
             )
         return self._block_masks[window, device]
 
 
-@dataclass(frozen=True)
 class PackedAttention:
-    """One layer's attention, by the fastest kernel that suits the layouts, the layer and the device."""
+    """One layer's attention. A route gives [1, slots, heads, width], and benchmarks/routes.py times each."""
 
-    given: AttentionInputs
-    metadata: AttentionMetadata
-    dropout: float
+    def __init__(self, given: AttentionInputs, metadata: AttentionMetadata) -> None:
+        self._given, self._metadata = given, metadata
+        self._inputs = given.query.to(given.value.dtype), given.key.to(given.value.dtype), given.value
+        patterns = {self._pattern(sequence) for sequence in metadata.sequences}
+        self._shared_pattern = patterns.pop() if len(patterns) == 1 else None
 
-    def output(self) -> Tensor:
-        """[1, slots, heads, width]"""
-        given, metadata = self.given, self.metadata
-        inputs = given.query.to(given.value.dtype), given.key.to(given.value.dtype), given.value
-        patterns = {one.pattern(given.window) if self._is_fused else None for one in metadata.sequences}
-        shared, lengths = patterns.pop() if len(patterns) == 1 else None, metadata.lengths
-        if shared and len({*lengths}) == 1:
-            rows = (one[0].unflatten(1, (len(lengths), -1)).transpose(0, 1) for one in inputs)
-            return self._attended(*rows, is_causal=shared == "causal").transpose(1, 2).flatten(0, 1)[None]
-        has_long = any(one.is_long for one in metadata.sequences)
-        if (shared == "causal" or not has_long) and (batch := metadata.padded_batch(given.query.device)):
-            masks = (sequence.mask(given.window, given.value) for sequence in metadata.sequences)
-            mask = None if shared == "causal" else batch.mask(given.window, masks)
-            return batch.packed(self._attended(*map(batch.padded, inputs), mask=mask, is_causal=mask is None))
-        if has_long and not shared and self._suits_flex:
-            mask = metadata.block_mask(given.window, given.query.device)
-            return tiles.flex(*inputs, mask, given.scale, given.softcap, given.sinks).transpose(1, 2)
-        parts = zip(
-            metadata.sequences, *(one.split_with_sizes(lengths, dim=2) for one in inputs), strict=True
-        )
-        outputs = [self._alone(*part).transpose(1, 2) for part in parts]
+    def route(self) -> Callable[[], Tensor]:
+        metadata, pattern = self._metadata, self._shared_pattern
+        has_long = any(sequence.is_long for sequence in metadata.sequences)
+        if pattern and len(set(metadata.lengths)) == 1:
+            return self.as_rows
+        if (pattern == "causal" or not has_long) and metadata.padded_batch(self._given.query.device):
+            return self.padded
+        if has_long and not pattern and self._suits_flex:
+            return self.flex
+        return self.one_by_one
+
+    def as_rows(self) -> Tensor:
+        count = len(self._metadata.sequences)
+        query, key, value = (packed[0].unflatten(1, (count, -1)).transpose(0, 1) for packed in self._inputs)
+        output = self._given.attended(query, key, value, None, self._shared_pattern == "causal")
+        return output.transpose(1, 2).flatten(0, 1)[None]
+
+    def padded(self) -> Tensor:
+        given, batch = self._given, self._metadata.padded_batch(self._given.query.device)
+        assert batch is not None
+        masks = (sequence.mask(given.window, given.value) for sequence in self._metadata.sequences)
+        mask = None if self._shared_pattern == "causal" else batch.mask(given.window, masks)
+        query, key, value = map(batch.padded, self._inputs)
+        return batch.packed(given.attended(query, key, value, mask, is_causal=mask is None))
+
+    def flex(self) -> Tensor:
+        given = self._given
+        mask = self._metadata.block_mask(given.window, given.query.device)
+        return tiles.flex(*self._inputs, mask, given.scale, given.softcap, given.sinks).transpose(1, 2)
+
+    def one_by_one(self) -> Tensor:
+        parts = (packed.split_with_sizes(self._metadata.lengths, dim=2) for packed in self._inputs)
+        sequences = zip(self._metadata.sequences, *parts, strict=True)
+        outputs = [self._alone(*sequence).transpose(1, 2) for sequence in sequences]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
-    @property
-    def _is_fused(self) -> bool:
-        return self.given.softcap is None and self.given.sinks is None and self.metadata.fused
+    def _pattern(self, sequence: SequenceInput) -> Literal["causal", "full"] | None:
+        return sequence.pattern(self._given.window) if self._given.is_fused else None
 
     @property
     def _suits_flex(self) -> bool:
-        (_, heads, _, width), value = self.given.query.shape, self.given.value
+        (_, heads, _, width), value = self._given.query.shape, self._given.value
         return (
-            self.metadata.fused
-            and not self.dropout
-            and all(sequence.layout.ranges for sequence in self.metadata.sequences)
+            self._metadata.fused
+            and not self._given.dropout
+            and all(sequence.layout.ranges for sequence in self._metadata.sequences)
             and tiles.flex_error(value.device, value.dtype, heads, value.shape[1], width) is None
         )
 
     def _alone(self, sequence: SequenceInput, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        window = self.given.window
-        if self._is_fused and (pattern := sequence.pattern(window)):
-            return self._attended(q, k, v, is_causal=pattern == "causal")
+        given = self._given
+        if pattern := self._pattern(sequence):
+            return given.attended(q, k, v, None, pattern == "causal")
         if not sequence.is_long:
-            return self._attended(q, k, v, mask=sequence.mask(window, v))
-        strips = sequence.strips(window, v)
-        if self._is_fused and q.is_cpu and not self.dropout and q.shape[-1] == v.shape[-1]:
-            output: Tensor = tiles.TiledFlash.apply(
-                q, repeat_kv(k, q), repeat_kv(v, q), strips, self.given.scale
-            )  # type: ignore[no-untyped-call]
+            return given.attended(q, k, v, sequence.mask(given.window, v))
+        strips = sequence.strips(given.window, v)
+        if tiles.suits_tiled_flash(given):
+            output: Tensor = tiles.TiledFlash.apply(q, repeat_kv(k, q), repeat_kv(v, q), strips, given.scale)  # type: ignore[no-untyped-call]
             return output
 
         def attended(strip: tiles.Strip, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self._attended(
-                q[:, :, strip.queries], strip.keys_of(k), strip.keys_of(v), mask=strip.mask(v)
-            )
+            return given.attended(q[:, :, strip.queries], strip.keys_of(k), strip.keys_of(v), strip.mask(v))
 
-        run = partial(checkpoint, attended, use_reentrant=False) if self.metadata.fused else attended
+        run = partial(checkpoint, attended, use_reentrant=False) if self._metadata.fused else attended
         return torch.cat([run(strip, q, k, v) for strip in strips], 2)
-
-    def _attended(self, *inputs: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        q, k, v = inputs
-        if not self._is_fused:
-            assert mask is not None
-            return drop(self.given.weights(q, k, mask).to(v.dtype), self.dropout) @ repeat_kv(v, q)
-        # With a mask, only the CPU's kernel shares key heads. On CUDA, flash attention needs 16 bits too.
-        shares_heads = q.is_cpu or (q.is_cuda and mask is None and v.dtype != torch.float32)
-        if not shares_heads:
-            k, v = repeat_kv(k, q), repeat_kv(v, q)
-        return scaled_dot_product_attention(
-            q, k, v, mask, self.dropout, is_causal, scale=self.given.scale, enable_gqa=shares_heads
-        )
 
 
 def attend(
@@ -298,71 +281,22 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    metadata: AttentionMetadata | CachedAttention | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    if metadata is None:
-        raise TypeError("forward keywords do not reach its attention layers")
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in HARMLESS_KEYWORDS:  # such as a bias, or a choice of keys
+            raise TypeError(f"its attention takes {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    given = AttentionInputs(query, key, value, scale, sliding_window, softcap, s_aux)
-    if not isinstance(metadata, AttentionMetadata):
-        return metadata.attend(given), None
-    metadata.windows.append(sliding_window)
-    if metadata.collector is not None:
-        metadata.collector(given)
-    return PackedAttention(given, metadata, dropout).output().contiguous(), None
+    window = sliding_window or getattr(module, DECLARED_WINDOW, None)
+    given = AttentionInputs(query, key, value, scale, window, softcap, s_aux, dropout)
+    return CurrentPass.metadata.attend(given), None
 
 
 def register() -> None:
-    # With no mask function under this name, the model builds no mask. The metadata carries ours.
+    # With no mask function under this name, the model builds no mask. The current pass has ours.
     AttentionInterface.register(NAME, attend)
-
-
-def attention_shares(
-    layers: Sequence[AttentionInputs], layouts: Sequence[Layout], rows: Sequence[Tensor], by_value: bool
-) -> tuple[Tensor, Tensor]:
-    """For those predictions of each layout in turn: shares of attention [rows, longest], and their mask.
-
-    A share is a mean over heads and layers. `by_value` weighs it by the norm of the value that it fetches.
-    """
-    queries, keys, masks, start = [], [], [], 0
-    longest = max(map(len, layouts))
-    for layout, own in zip(layouts, rows, strict=True):
-        if len(own):
-            queries.append(start + layout.slots[own])
-            keys.append(start + torch.arange(longest).clamp(max=len(layout) - 1))
-            visible = layout.attends(layout.slots[own, None], torch.arange(len(layout)))
-            masks.append(torch.nn.functional.pad(visible, (0, longest - len(layout))))
-        start += len(layout)
-    device, positions = layers[0].query.device, torch.cat([layout.positions for layout in layouts])
-    asking, seen = pad_sequence(queries, batch_first=True, padding_value=-1), torch.stack(keys)
-    sees = pad_sequence(masks, batch_first=True)  # [layouts, rows, longest]
-    real, is_padding, asking = (asking >= 0).flatten().nonzero()[:, 0], asking < 0, asking.clamp(min=0)
-    real, is_padding, asking, seen, sees, positions = (
-        to_device(one, device) for one in (real, is_padding, asking, seen, sees, positions)
-    )
-
-    def gathered(packed: Tensor, slots: Tensor) -> Tensor:
-        chosen = packed[0].transpose(0, 1).index_select(0, slots.flatten())
-        return chosen.view(*slots.shape, *chosen.shape[1:]).transpose(1, 2)  # [layouts, heads, slots, width]
-
-    def over_heads(layer: AttentionInputs) -> Tensor:
-        visible = sees
-        if layer.window is not None:
-            visible = sees & ((positions[asking][:, :, None] - positions[seen][:, None]).abs() < layer.window)
-        mask = torch.where(visible | is_padding[:, :, None], 0.0, -torch.inf)[:, None]
-        weights = layer.weights(gathered(layer.query, asking), gathered(layer.key, seen), mask)
-        if by_value:
-            lengths = gathered(torch.linalg.vector_norm(layer.value, dim=-1, keepdim=True), seen)
-            weights = weights * repeat_kv(lengths, layer.query).mT
-        return weights.sum(1)
-
-    is_large = sees.numel() * layers[0].query.shape[1] > KEPT_WEIGHTS
-    run = partial(checkpoint, over_heads, use_reentrant=False) if is_large else over_heads
-    shares = sum(map(run, layers[1:]), run(layers[0])).flatten(0, 1).index_select(0, real)
-    return shares / shares.sum(1, keepdim=True).clamp(min=1e-12), sees.flatten(0, 1).index_select(0, real)

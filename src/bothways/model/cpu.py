@@ -253,9 +253,9 @@ class WeightPacker:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda m, x: seen.update({m: x[0]})))
             self.model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
         groups: dict[object, tuple[nn.Module, list[str]]] = {}
-        for layer in dict.fromkeys([*seen, *homes]):
+        for layer in seen:  # the others are never called, though their weights may be read
             parent, name = homes[layer]
-            key = (parent, id(seen.get(layer, layer)), layer.bias is None)
+            key = (parent, id(seen[layer]), layer.bias is None)
             groups.setdefault(key, (parent, []))[1].append(name)
         return [*groups.values()]
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bothways.errors import BothwaysError
 
@@ -17,8 +19,15 @@ HiddenStateHook = Callable[[int, Tensor], Tensor]
 
 def decoder_layers(model: Any) -> nn.ModuleList:
     config = model.config.get_text_config(decoder=True)
-    for module in model.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == config.num_hidden_layers:
+    lists = [
+        module
+        for module in chain(model.get_decoder().modules(), model.modules())
+        if isinstance(module, nn.ModuleList)
+    ]
+    # Some families count each half of a layer.
+    stacks = {module for module in lists if len(module) and isinstance(module[0], GradientCheckpointingLayer)}
+    for module in lists:
+        if len(module) == config.num_hidden_layers or stacks == {module}:
             return module
     raise BothwaysError(f"Cannot find the layers of this {config.model_type} model", "use another family")
 

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 
 from bothways.model.device import free_memory
+from bothways.model.states import StatePool
 
 SCRATCH = 0  # the page that padding writes to, and that nothing reads
 # The share of free memory for the pool. A GPU needs the rest for activations, and a CPU for other programs.
 SHARE = {"cuda": 0.6}
 USUAL_SHARE = 0.25
+STATES_SHARE = 0.5  # of the pool, on a model with recurrent layers
+MOST_STATES = 256
 MOST_PAGES = 2**21  # each also costs a few hundred bytes of bookkeeping
 # A CPU commits memory only when it is first written, so idle pages are reused before new ones are touched.
 IDLE_PAGES_ON_CPU = 8192
@@ -32,21 +35,40 @@ class Page:
     memo: dict[Hashable, list[float]] | None = None  # what has been computed from its logits
 
 
+@dataclass
+class Footprint:
+    """What a model's layers keep and compute, in numbers. It is measured, since layers differ in any way."""
+
+    attention_layers: int = 0
+    keys_and_values: int = 0  # of one token
+    pair_operations: int = 0  # for one query to attend to one key
+    mixer_inputs: int = 0  # of one token
+    state: int = 0  # of one sequence, over all the recurrent layers
+
+
 class KVPool:
-    def __init__(self, capacity: int, most_idle: int | None = None) -> None:
+    def __init__(self, capacity: int, most_idle: int | None = None, most_states: int = MOST_STATES) -> None:
+        self.states = StatePool(most_states)
         self.capacity, self._most_idle = capacity, most_idle or MOST_PAGES
         self.root = Page()  # the parent of every text's first token
-        self.layers: list[torch.Tensor] = []  # each [1 + capacity, key heads, key width + value width]
+        self.layers: list[
+            torch.Tensor
+        ] = []  # each [1 + capacity, ...]: keys with values, or a mixer's inputs
         self.forget()
 
     @staticmethod
-    def sized_for(model: Any, config: Any, dtype: torch.dtype, most: int) -> "KVPool":
+    def sized_for(model: Any, footprint: Footprint, dtype: torch.dtype, most: int) -> "KVPool":
         """As many pages as fit in the free memory, up to `most`. The first forward pass allocates them."""
         devices = {weight.device for weight in model.parameters()}
         free = min(free_memory(device) * SHARE.get(device.type, USUAL_SHARE) for device in devices)
-        size = config.num_hidden_layers * page_width(config) * dtype.itemsize / len(devices)
+        numbers = free * len(devices) / dtype.itemsize
+        # A state is in float32 whatever the model's precision.
+        states = min(MOST_STATES, int(STATES_SHARE * free * len(devices) / max(1, 4 * footprint.state)))
+        pages = (numbers - states * footprint.state) / max(
+            1, footprint.keys_and_values + footprint.mixer_inputs
+        )
         most_idle = None if any(device.type == "cuda" for device in devices) else IDLE_PAGES_ON_CPU
-        return KVPool(max(1, min(int(free / size), most, MOST_PAGES)), most_idle)
+        return KVPool(max(1, min(int(pages), most, MOST_PAGES)), most_idle, max(1, states))
 
     @property
     def available(self) -> int:
@@ -55,6 +77,7 @@ class KVPool:
     def forget(self) -> None:
         """Drop every page. Nothing may still hold one."""
         self.used, self._untouched = 0, SCRATCH + 1
+        self.states.forget()
         self._free: list[int] = []
         self._idle: OrderedDict[Page, None] = OrderedDict()  # the least recently used comes first
         self._published: dict[tuple[Page, Hashable], Page] = {}
@@ -108,10 +131,3 @@ class KVPool:
         del self._published[page.address]
         page.address = page.memo = None
         return page.index
-
-
-def page_width(config: Any) -> int:
-    """Roughly how many numbers a page holds in each layer. Only sizes and costs are estimated from it."""
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * width)

@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer from the hub, a folder or a run, with no remote code and no pickles."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -17,22 +18,20 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
     AutoTokenizer,
     BitsAndBytesConfig,
     GenerationConfig,
 )
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from bothways.config import FRESH_RATES
 from bothways.errors import BothwaysError, first_line
 from bothways.hub import HubUnreachableError, is_not_found
+from bothways.model.classes import model_class
 from bothways.model.copy_adapter import restrict_to_copies
 from bothways.model.device import free_memory
-from bothways.model.masked import is_masked
+from bothways.model.gguf import gguf_config, gguf_file, gguf_model, gguf_tokenizer
 from bothways.model.precision import NARROW, merged
 from bothways.model.published import Published, UnknownAttentionError, recognised, unknown_variant
 from bothways.model.shards import LATER, deferred_model, read_whole
@@ -43,6 +42,7 @@ from bothways.runs import (
     Checkpoint,
     RunFolder,
     RunRecord,
+    is_gguf,
     split_attention,
     stored_record,
     weights_checksum,
@@ -53,6 +53,7 @@ T = TypeVar("T")
 FOUR_BIT_DEVICES = ("cuda",)
 SPREAD_DEVICES = ("cuda",)
 EXPORT_MARK = "bothways_method"
+BASE_CURE = 'correct "base_model_name_or_path" in its adapter_config.json'
 
 # A device, or accelerate's name for spreading the layers evenly over all the GPUs.
 Place = torch.device | Literal["balanced"]
@@ -72,12 +73,22 @@ def load_pretrained(
     """The model, its tokenizer, and its record if it is an export or a published diffusion model."""
     _check_weights(Path(name))
     placement = _placement(device, dtype, four_bit)
+    if is_gguf(name):
+        file = gguf_file(name, revision)
+        with quiet():
+            return (
+                gguf_model(file, {"dtype": dtype} if device == LATER else placement),
+                gguf_tokenizer(file),
+                None,
+            )
 
     def read(**options: Any) -> tuple[Any, Any, RunRecord | None]:
         options["revision"] = revision
         if (record := _adapter_record(name, options)) is not None:
             model = _with_exported_adapter(name, record, options, device, dtype, four_bit)
             return model, _tokenizer(name, options), record
+        if (adapter := _peft_config(name, options)) is not None:
+            return _with_plain_adapter(name, adapter, options, device, dtype, four_bit)
         known = recognised(name, attention, options)
         tokenizer = _tokenizer(name, options, known)
         model = _model(name, placement | options, known)
@@ -108,9 +119,7 @@ def _with_exported_adapter(
     name: str, record: RunRecord, options: dict[str, Any], device: Place, dtype: Precision, four_bit: bool
 ) -> Any:
     """transformers would load the newest revision of the base, and would not check a folder's weights."""
-    from peft import PeftModel
-
-    if Path(base := str(record.base)).is_dir() and record.base_fingerprint not in (
+    if Path(base := str(record.base)).exists() and record.base_fingerprint not in (
         None,
         weights_checksum(base),
     ):
@@ -119,8 +128,70 @@ def _with_exported_adapter(
         )
     place = torch.device("cpu") if device == LATER else device  # merging needs the weights
     model = _base_model(base, place, _before_merging(record, dtype, four_bit), four_bit, record.base_revision)
-    model = PeftModel.from_pretrained(model, name, torch_device=str(model.device), **_where(options))
+    model = _adapted(model, name, **_where(options))
     return _for_inference(model, record, dtype, four_bit)
+
+
+def _peft_config(name: str, options: dict[str, Any]) -> Any | None:
+    """None unless it is an adapter alone, with its base elsewhere."""
+    if any(Path(name).glob("model*.safetensors")) or not find_adapter_config_file(name, **_where(options)):
+        return None
+    from peft import PeftConfig
+
+    adapter = PeftConfig.from_pretrained(name, **_where(options))
+    if adapter.is_prompt_learning or adapter.task_type not in (None, "CAUSAL_LM"):
+        kind = adapter.peft_type.value if adapter.is_prompt_learning else adapter.task_type
+        raise BothwaysError(f"{name} is an adapter for {kind}", "use LoRA or DoRA on a language model")
+    if Path(name).is_dir() and not (Path(name) / "adapter_model.safetensors").is_file():
+        raise BothwaysError(
+            f"{name} has no adapter_model.safetensors", "save it again with save_pretrained()"
+        )
+    if not adapter.base_model_name_or_path:
+        raise BothwaysError(f"{name} does not name its base", BASE_CURE)
+    return adapter
+
+
+@contextmanager
+def _as_base_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BothwaysError as error:
+        raise BothwaysError(f"{name} is an adapter whose base fails. {error.cause}", BASE_CURE) from None
+
+
+def _adapter_tokenizer(name: str, options: dict[str, Any], of_base: Any) -> Any:
+    where = _where(options) | {"_raise_exceptions_for_missing_entries": False}
+    return _tokenizer(name, options) if cached_file(name, "tokenizer_config.json", **where) else of_base
+
+
+def _with_plain_adapter(
+    name: str, adapter: Any, options: dict[str, Any], device: Place, dtype: Precision, four_bit: bool
+) -> tuple[Any, Any, RunRecord | None]:
+    """What peft itself saved. It is merged into its base, and is then used as that model is."""
+    place = torch.device("cpu") if device == LATER else device
+    stored = AS_STORED if dtype in NARROW and not four_bit else dtype
+    with _as_base_of(name):
+        base = load_model(adapter.base_model_name_or_path, place, stored, four_bit, adapter.revision)
+    tokenizer = _adapter_tokenizer(name, options, base.tokenizer)
+    grow_embeddings(base.model, len(tokenizer))
+    model = _adapted(base.model, name, **_where(options))
+    if not four_bit:
+        model = merged(model, torch.float32 if dtype == AS_STORED else dtype)
+    return model.eval(), tokenizer, base.record
+
+
+def _adapted(base: Any, adapter: str | Path, **options: Any) -> Any:
+    from peft import PeftModel, load_peft_weights  # it takes a second to import, and most commands do without
+
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        model = PeftModel.from_pretrained(base, adapter, torch_device=str(base.device), **options)
+    if any("missing adapter keys" in str(warning.message) for warning in warned):
+        # peft renames keys as if they were an old checkpoint's, and so loses some that were right.
+        stored = load_peft_weights(str(adapter), "cpu", **_where(options))
+        named = {key.removesuffix("weight") + "default.weight": weight for key, weight in stored.items()}
+        if lost := [key for key in model.load_state_dict(named, strict=False).missing_keys if "lora_" in key]:
+            raise ValueError(f"the adapter lacks {lost[0]}")
+    return model
 
 
 def _is_merged(record: RunRecord, dtype: Precision, four_bit: bool) -> bool:
@@ -207,7 +278,7 @@ def _model(name: str, options: dict[str, Any], known: Published | None = None) -
             return model.eval()
     if (shards := Path(name) / WEIGHT_SHARDS).is_dir():
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind = model_class(config)._model_mapping[type(config)]
         return _with_generation_config(
             kind.from_pretrained(None, config=config, state_dict=read_whole(shards), **options), Path(name)
         ).eval()
@@ -248,11 +319,7 @@ def _with_generation_config(model: Any, folder: Path) -> Any:
 
 def _model_class(name: str, options: dict[str, Any], known: Published | None) -> Any:
     where = _where(options) | {"trust_remote_code": False}
-    try:
-        is_encoder = known is None and is_masked(AutoConfig.from_pretrained(name, **where))
-    except (OSError, ValueError):  # an adapter has no config, and loading will explain any other cause
-        is_encoder = False
-    return AutoModelForMaskedLM if is_encoder else AutoModelForCausalLM
+    return model_class(AutoConfig.from_pretrained(name, **where) if known is None else known.config)
 
 
 def _tokenizer(name: str, options: dict[str, bool], known: Published | None = None) -> Any:
@@ -371,8 +438,7 @@ def restore_buffers(model: Any) -> None:
 
 
 def _empty_model(config: Any) -> Any:
-    kind = AutoModelForMaskedLM if is_masked(config) else AutoModelForCausalLM
-    return kind.from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+    return model_class(config).from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False)
 
 
 def spread_over(device: torch.device) -> list[torch.device]:
@@ -419,7 +485,7 @@ def _open_pretrained(
 ) -> LoadedModel:
     place, attention = split_attention(name)
     model, tokenizer, record = load_pretrained(place, device, dtype, four_bit, attention, revision)
-    source = str(Path(place).resolve()) if Path(place).is_dir() else place
+    source = str(Path(place).resolve()) if Path(place).exists() else place
     return LoadedModel(model, tokenizer, record, source + name.removeprefix(place))
 
 
@@ -427,7 +493,7 @@ def load_base(run: RunFolder, device: Place, dtype: Precision, four_bit: bool = 
     """The model that a run began from. One from the hub has the revision that it had then."""
     record = run.record()
     name = record.find_base(run.path)
-    revision = None if Path(split_attention(name)[0]).is_dir() else record.base_revision
+    revision = None if Path(split_attention(name)[0]).exists() else record.base_revision
     return _base_model(name, device, dtype, four_bit, revision)
 
 
@@ -449,15 +515,11 @@ def load_checkpoint(
     record = run.record()
     if not record.is_adapter:
         return load_weights(checkpoint.path, device, dtype, four_bit)
-    from peft import PeftModel  # it takes a second to import, and most commands do without
-
     base = load_base(run, device, dtype, four_bit)
     grow_embeddings(base, record.embedding_rows)
     try:
         with quiet():
-            return PeftModel.from_pretrained(
-                base, checkpoint.path, is_trainable=True, torch_device=str(base.device)
-            )
+            return _adapted(base, checkpoint.path, is_trainable=True)
     except (RuntimeError, ValueError):
         raise BothwaysError(
             f"The adapter in {run.path} does not fit {record.base}, which has changed",
@@ -466,6 +528,9 @@ def load_checkpoint(
 
 
 def load_config(name: str) -> Any:
+    if is_gguf(name):
+        with quiet():
+            return gguf_config(gguf_file(name))
     run, (place, attention) = RunFolder.holding(Path(name)), split_attention(name)
     place = place if run is None else str(run.tokenizer_folder)
 
@@ -478,10 +543,21 @@ def load_config(name: str) -> Any:
 
 def load_description(name: str) -> tuple[Any, Any, RunRecord | None]:
     """A model's config, its tokenizer and its record, without its weights."""
+    if is_gguf(name):
+        with quiet():
+            return load_config(name), gguf_tokenizer(gguf_file(name)), None
     run, (place, attention) = RunFolder.holding(Path(name)), split_attention(name)
     place = place if run is None else str(run.tokenizer_folder)
 
     def read(**options: bool) -> tuple[Any, Any, RunRecord | None]:
+        if (adapter := _peft_config(place, options)) is not None:
+            with _as_base_of(name):
+                config, of_base, record = load_description(adapter.base_model_name_or_path)
+            return (
+                config,
+                _adapter_tokenizer(place, options, of_base),
+                _adapter_record(place, options) or record,
+            )
         known = recognised(place, attention, options)
         tokenizer = _tokenizer(place, options, known)
         if known is not None:

@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from bothways.errors import BothwaysError
 from bothways.model.runner import ModelRunner
 
 POSITION_OFFSET = 2  # RoBERTa's positions begin after its padding index
 USUAL_WINDOW = 512  # each token is scored in a forward pass of its own, so time grows with the square
-
-
-def is_masked(config: Any) -> bool:
-    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
 
 
 class MaskedRunner(ModelRunner):

@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from bothways.model.attention import AttentionInputs
-from bothways.model.kv_cache import SCRATCH, page_width
+from bothways.layout.core import ROOT, last_before
+from bothways.model.kernels import AttentionInputs
+from bothways.model.kv_cache import SCRATCH, Footprint
+from bothways.model.recurrent import Mixer
+from bothways.model.states import PagedRecurrence
 
 Integers = NDArray[np.int32]
 
@@ -29,7 +31,6 @@ ALIGNMENT = 16  # of a mask's rows, without which CUDA's kernel pads the mask ag
 MOST_GROUPS = 4
 GATHER_COST = 8  # gathering a column takes about as long as attending to it from this many queries
 SMALLEST_BUCKET = 256
-GROUPED_QUERY_KERNELS = ("cpu",)  # where one fast kernel takes both a mask and shared key heads
 
 
 @dataclass(slots=True)
@@ -61,10 +62,13 @@ class PagedSequence:
         )
 
     @staticmethod
-    def of_mask(tokens: Any, mask: NDArray[np.bool_], pages: Any, positions: Any) -> "PagedSequence":
-        """The queries are the last columns, as in a Layout."""
+    def of_mask(
+        tokens: Any, mask: NDArray[np.bool_], pages: Any, positions: Any, own: Any = None
+    ) -> "PagedSequence":
+        """By default the queries are the last columns, as in a Layout."""
         slots, horizons = np.arange(len(pages)), mask.sum(1)
-        sequence = PagedSequence.of_text(tokens, slots[-len(mask) :], horizons, pages, positions)
+        own = slots[-len(mask) :] if own is None else own
+        sequence = PagedSequence.of_text(tokens, own, horizons, pages, positions)
         if not np.array_equal(mask, slots < horizons[:, None]):
             sequence.dense = mask
         return sequence
@@ -73,6 +77,14 @@ class PagedSequence:
         """[queries, columns]"""
         ranks = self.ranks[:, None]
         return (self.columns[2] <= ranks) & (ranks < self.columns[3]) if self.dense is None else self.dense
+
+    def parents(self) -> dict[int, int]:
+        """The parent of each query's page, by the rule of `Layout.parents`."""
+        pages, columns = self.columns[0], last_before(self.mask(), self.own)
+        is_root = (columns == ROOT) | (self.columns[1, self.own] == 0)
+        return dict(
+            zip(pages[self.own].tolist(), np.where(is_root, ROOT, pages[columns]).tolist(), strict=True)
+        )
 
     @property
     def is_uniform(self) -> bool:
@@ -138,6 +150,11 @@ class PagedBatch:
     values: Integers
     copies: Integers | None = None  # which of its tokens are copies, if any are
 
+    @property
+    def pages(self) -> Integers:
+        """Of its tokens, in the order that they run."""
+        return self.values[2 * self.shape.tokens : 3 * self.shape.tokens]
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -148,12 +165,13 @@ class Costs:
     reads_in_place: bool = False  # whether consecutive pages may be used as they are, with no padding
 
     @staticmethod
-    def of(config: Any, device: torch.device, dtype: torch.dtype) -> "Costs":
+    def of(footprint: Footprint, device: torch.device, dtype: torch.dtype) -> "Costs":
         is_cpu = device.type == "cpu"
         # On a CPU, a copy that stays in the processor's cache is worth the extra calls.
         operations, size = (1e7, 2**22) if is_cpu else (1e10, 2**30)
-        columns = size // (page_width(config) * dtype.itemsize)
-        return Costs(operations / (4 * config.hidden_size), columns, is_cpu)
+        layers = max(1, footprint.attention_layers)
+        columns = layers * size // max(1, footprint.keys_and_values * dtype.itemsize)
+        return Costs(layers * operations / max(1, footprint.pair_operations), columns, is_cpu)
 
 
 def grouped_batch(
@@ -309,7 +327,7 @@ class _OnDevice:
 
 
 class PagedMetadata:
-    """What the attention function needs for a `PagedBatch`. Nothing here waits for the device."""
+    """What attention and recurrent layers need for a `PagedBatch`. Nothing here waits for the device."""
 
     def __init__(
         self,
@@ -318,25 +336,20 @@ class PagedMetadata:
         layers: list[Tensor],
         pages: int,
         copies: Tensor | None = None,
+        recurrence: PagedRecurrence | None = None,
     ) -> None:
         """`layers` is the pool's storage, which is given `pages` pages for each layer that it lacks."""
         self.slots, self.copies = shape.tokens, copies
         self._shape, self._values, self._layers, self._pages = shape, values, layers, pages
-        self._layer = 0
+        self._layer, self._recurrence = 0, recurrence
         self.inputs = _OnDevice(shape, values)
+        self.positions = self.inputs.positions
         self._on = {values.device: self.inputs}  # the layers of a large model may be on several
 
     def attend(self, given: AttentionInputs) -> Tensor:
         """[1, tokens, heads, width]"""
-        shape, device = self._shape, given.query.device
-        if device not in self._on:
-            self._on[device] = _OnDevice(shape, self._values.to(device, non_blocking=True))
-        inputs = self._on[device]
-        new = torch.cat([given.key, given.value], -1)[0].transpose(0, 1)
-        if self._layer == len(self._layers):
-            self._layers.append(new.new_empty(self._pages, *new.shape[1:]))
-        stored, self._layer = self._layers[self._layer].index_copy_(0, inputs.pages, new), self._layer + 1
-
+        shape, inputs = self._shape, self._inputs_on(given.query.device)
+        stored = self._stored(torch.cat([given.key, given.value], -1)[0].transpose(0, 1))
         queries, is_ragged = given.query.transpose(1, 2), inputs.is_ragged
         if is_ragged:
             queries = queries.index_select(1, inputs.sources)
@@ -348,12 +361,29 @@ class PagedMetadata:
             output = torch.cat([self._attend(given, part, stored, inputs, at) for at, part in parts], 1)
         return output.index_select(1, inputs.real) if is_ragged else output
 
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        """A recurrent layer's output [tokens, width]."""
+        assert self._recurrence is not None
+        return self._recurrence.mix(mixer, inputs, self._stored(inputs))
+
+    def _inputs_on(self, device: torch.device) -> _OnDevice:
+        if device not in self._on:
+            self._on[device] = _OnDevice(self._shape, self._values.to(device, non_blocking=True))
+        return self._on[device]
+
+    def _stored(self, new: Tensor) -> Tensor:
+        """The next layer's storage, with these rows written to the batch's pages."""
+        if self._layer == len(self._layers):
+            self._layers.append(new.new_empty(self._pages, *new.shape[1:]))
+        self._layer += 1
+        return self._layers[self._layer - 1].index_copy_(0, self._inputs_on(new.device).pages, new)
+
     def _attend(
         self, given: AttentionInputs, queries: Tensor, stored: Tensor, inputs: _OnDevice, number: int
     ) -> Tensor:
         count, length, columns, *_, first = self._shape.groups[number]
         heads, width, key_heads = queries.shape[2], queries.shape[3], stored.shape[1]
-        repeats, is_plain = heads // key_heads, given.softcap is None and given.sinks is None
+        repeats = heads // key_heads
         pages = (
             stored.index_select(0, inputs.gathered[number])
             if first is None
@@ -361,25 +391,16 @@ class PagedMetadata:
         )
         pages = pages.view(count, columns, key_heads, -1).transpose(1, 2)
         keys, values = pages.split_with_sizes([width, stored.shape[2] - width], -1)
-        if length > 1 and is_plain and queries.device.type in GROUPED_QUERY_KERNELS:
-            queries = queries.reshape(count, length, heads, width).transpose(1, 2)
-            mask = inputs.mask(number, given.window, 1, queries.dtype)
-            output = scaled_dot_product_attention(
-                queries, keys, values, mask, scale=given.scale, enable_gqa=True
-            )
-            return output.transpose(1, 2).reshape(1, count * length, heads, -1)
-
         # The query heads that share a key head become more queries of it, so that no key is repeated.
         if length > 1:
             queries = queries.reshape(count, length, key_heads, repeats, width).transpose(1, 2)
         queries = queries.reshape(count, key_heads, length * repeats, width)
 
-        mask = inputs.mask(number, given.window, repeats, queries.dtype)
-        if is_plain:
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=given.scale)
-        else:
-            sinks = None if given.sinks is None else given.sinks.view(key_heads, -1).repeat(1, length)
-            output = replace(given, sinks=sinks).weights(queries, keys, mask).to(values.dtype) @ values
+        if given.sinks is not None:
+            given = replace(given, sinks=given.sinks.view(key_heads, -1).repeat(1, length))
+        output = given.attended(
+            queries, keys, values, inputs.mask(number, given.window, repeats, queries.dtype)
+        )
         if length > 1:
             output = output.unflatten(2, (length, repeats)).transpose(1, 2)
         return output.reshape(1, count * length, heads, -1).contiguous()

@@ -7,33 +7,40 @@ loaded, and one that fails runs only its own causal forward pass.
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bothways.errors import BothwaysError, first_line
+from bothways.errors import BothwaysError
 from bothways.layout.builders import tree_layout
-from bothways.layout.core import Layout, packed_slots
+from bothways.layout.core import packed_slots
 from bothways.model import attention
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.model.cpu import Packing, WeightPacker
+from bothways.model.current import CurrentPass
 from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, to_device
-from bothways.model.hooks import LogitScaling, declared_scaling, stopping_before_head, trace_head
-from bothways.model.kv_cache import KVPool
+from bothways.model.hooks import (
+    LogitScaling,
+    declared_scaling,
+    decoder_layers,
+    stopping_before_head,
+    trace_head,
+)
+from bothways.model.kernels import AttentionInputs
+from bothways.model.kv_cache import Footprint, KVPool
 from bothways.model.paged import BatchShape, PagedBatch, PagedMetadata
 from bothways.model.precision import Widened
-from bothways.model.tokenizer import Tokenizer
+from bothways.model.recurrent import Mixer, StateCache, Stops, find_mixers, reading_ancestors
+from bothways.model.states import PagedRecurrence
 
 NOT_A_NUMBER = "The model's output is not a number", "use --dtype float32, or check its weights"
 
 # The attention implementation is swapped for the length of a forward pass, and two runners may share a model.
 _PASS_LOCK = threading.RLock()
-PROBE = "One dog barked at the moon all night."
-# Steps of both signs, so that a bias by slot distance or a convolution over slots must show.
-SHUFFLE = [5, 2, 7, 0, 4, 1, 6, 3]
 
 
 class ModelRunner:
@@ -46,12 +53,20 @@ class ModelRunner:
         self.config = model.config.get_text_config(decoder=True)
         self.context = context_length(self.config)
         self.layout_error: str | None = None  # why layouts cannot run here, if the load-time check says so
+        self.first_position = 0  # the id of a text's first position, as the load-time check finds it
         self.tokens_run = 0
         self.is_sharded = False  # by FSDP, so that every rank must make each forward and backward pass
         self.packer: WeightPacker | None = None  # only if we loaded the model, and so may change its layers
         # Linear layers have no dropout, and holding them would keep those that get replaced.
         self._modules = [module for module in model.modules() if not isinstance(module, torch.nn.Linear)]
         unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._position_tables = [
+            module
+            for module in self._modules
+            if isinstance(module, nn.Embedding)
+            and "position_ids" in inspect.signature(module.forward).parameters
+        ]
+        self.mixers, self.stops = find_mixers(model), Stops()
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
 
     def widen(self) -> None:
@@ -71,6 +86,10 @@ class ModelRunner:
         # Not by its `weight`, which with a trained mask token is a fresh copy of the whole table.
         device: torch.device = next(self.model.get_input_embeddings().parameters()).device
         return device
+
+    @property
+    def depth(self) -> int:
+        return len(decoder_layers(self.model))
 
     @property
     def vocabulary_size(self) -> int:
@@ -106,6 +125,15 @@ class ModelRunner:
             return None
         return self._in_own_precision(nn.Sequential(self.model.get_output_embeddings(), scaling))
 
+    @cached_property
+    def footprint(self) -> Footprint:
+        if self.layout_error is not None:
+            return Footprint()
+        measuring = _Measuring([SequenceInput(tree_layout([0, 1], [0, 1], [-1, 0]))])
+        with self.inference():
+            self.run(measuring)
+        return measuring.footprint
+
     def _probe(self) -> Tensor:
         """Any three predictions, by whichever attention function is installed."""
         if self.config._attn_implementation_internal == attention.NAME:
@@ -130,18 +158,18 @@ class ModelRunner:
     def run(self, metadata: AttentionMetadata) -> Tensor:
         """Logits [predictions, vocabulary] for the predicting slots of each layout in turn."""
         self.require_layouts()
+        metadata.choose_stops = metadata.choose_stops or self.stops.for_training
         layouts = [sequence.layout for sequence in metadata.sequences]
-        positions = torch.cat([layout.positions for layout in layouts])
+        positions = metadata.positions
         self.require_position(int(positions.max()))
         rows = to_device(packed_slots(layouts), self.device)
         self.tokens_run += len(rows)
-        with self.layout_attention():
+        with self.layout_attention(), CurrentPass(metadata):
             logits: Tensor = self.forward(
                 input_ids=to_device(torch.cat([layout.tokens for layout in layouts])[None], self.device),
-                position_ids=to_device(positions[None], self.device),
+                position_ids=to_device(positions[None] + self.first_position, self.device),
                 use_cache=False,
                 return_dict=True,
-                metadata=metadata,
                 **({"logits_to_keep": rows} if self._slices_logits else {}),
             ).logits[0]
         return logits if self._slices_logits else logits.index_select(0, rows)
@@ -152,11 +180,11 @@ class ModelRunner:
             self.run(metadata)
         return states[0]
 
-    def run_paged(self, batch: PagedBatch, pool: KVPool) -> Tensor:
+    def run_paged(self, batch: PagedBatch, pool: KVPool, recurrence: PagedRecurrence | None = None) -> Tensor:
         """Logits for the batch's rows. Call it within `layout_attention`."""
         values = to_device(batch.values, self.device)
         copies = None if batch.copies is None else to_device(batch.copies, self.device)
-        return self.paged_logits(batch.shape, values, pool.layers, 1 + pool.capacity, copies)
+        return self.paged_logits(batch.shape, values, pool.layers, 1 + pool.capacity, copies, recurrence)
 
     def paged_logits(
         self,
@@ -165,18 +193,19 @@ class ModelRunner:
         layers: list[Tensor],
         pages: int,
         copies: Tensor | None = None,
+        recurrence: PagedRecurrence | None = None,
     ) -> Tensor:
         """The part of that which runs on the device. It depends on nothing else, so it can be recorded."""
-        metadata = PagedMetadata(shape, values, layers, pages, copies)
+        metadata = PagedMetadata(shape, values, layers, pages, copies, recurrence)
         given = metadata.inputs
-        logits: Tensor = self.forward(
-            input_ids=given.tokens[None],
-            position_ids=given.positions[None],
-            use_cache=False,
-            return_dict=True,
-            metadata=metadata,
-            **({"logits_to_keep": given.rows} if self._slices_logits else {}),
-        ).logits[0]
+        with CurrentPass(metadata):
+            logits: Tensor = self.forward(
+                input_ids=given.tokens[None],
+                position_ids=given.positions[None] + self.first_position,
+                use_cache=False,
+                return_dict=True,
+                **({"logits_to_keep": given.rows} if self._slices_logits else {}),
+            ).logits[0]
         return logits if self._slices_logits else logits.index_select(0, given.rows)
 
     def run_plain(self, texts: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]]) -> Tensor:
@@ -215,7 +244,7 @@ class ModelRunner:
 
     @contextmanager
     def layout_attention(self) -> Iterator[None]:
-        """Use our attention function.
+        """Use our attention function, and let recurrent layers read ancestors.
 
         Hold it through backward too, since checkpointed layers run again there.
         """
@@ -223,9 +252,45 @@ class ModelRunner:
             native = self.config._attn_implementation_internal
             self.config._attn_implementation_internal = attention.NAME
             try:
-                yield
+                with ExitStack() as changes:
+                    if native != attention.NAME:
+                        changes.enter_context(reading_ancestors(self.mixers))
+                        for table in self._position_tables:
+                            changes.enter_context(
+                                table.register_forward_pre_hook(_with_our_positions, with_kwargs=True)
+                            )
+                    yield
             finally:
                 self.config._attn_implementation_internal = native
+
+
+def _with_our_positions(
+    table: nn.Module, arguments: Any, keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Some families number the slots themselves, whatever position ids they were given."""
+    if (theirs := keywords.get("position_ids")) is None:
+        return arguments, keywords
+    return arguments, keywords | {"position_ids": CurrentPass.metadata.positions.to(theirs).view_as(theirs)}
+
+
+@dataclass
+class _Measuring(AttentionMetadata):
+    footprint: Footprint = field(default_factory=Footprint)
+
+    def attend(self, given: AttentionInputs) -> Tensor:
+        widths = given.key.shape[-1] + given.value.shape[-1]
+        self.footprint.attention_layers += 1
+        self.footprint.keys_and_values += given.key.shape[1] * widths
+        self.footprint.pair_operations += 2 * given.query.shape[1] * widths
+        return super().attend(given)
+
+    def mix(self, mixer: Mixer, inputs: Tensor) -> Tensor:
+        cache = StateCache({})
+        with CurrentPass(None):
+            output = mixer(inputs[None], cache=cache)[0]
+        self.footprint.mixer_inputs += inputs.shape[-1]
+        self.footprint.state += sum(state.numel() for state in cache.states.values())
+        return output
 
 
 def context_length(config: Any) -> int | None:
@@ -238,84 +303,3 @@ def context_length(config: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         declared = rope.get("original_max_position_embeddings") or declared
     return int(declared) if declared is not None and declared > 0 else None
-
-
-def checked_runner(model: Any, hf_tokenizer: Any) -> tuple[ModelRunner, Tokenizer]:
-    """Wrap a model and its tokenizer, and find out whether it runs layouts."""
-    runner = ModelRunner(model)
-    tokenizer = Tokenizer(hf_tokenizer, runner.config, getattr(model, "generation_config", None))
-    check_runner(runner, tokenizer)
-    return runner, tokenizer
-
-
-def check_runner(runner: ModelRunner, tokenizer: Tokenizer) -> None:
-    # The numbered tokens make up the length if a tiny vocabulary cannot encode the sentence.
-    assorted = dict.fromkeys([tokenizer.bos, *tokenizer.encode(PROBE).tokens, *range(min(8, tokenizer.size))])
-    runner.layout_error = check_layout_support(runner, ([*assorted] * 8)[:8])
-
-
-def check_layout_support(runner: ModelRunner, probe: list[int]) -> str | None:
-    """Why this model cannot run layouts, or None if it can. `probe` is eight assorted tokens."""
-    half = len(probe) // 2
-    other_ending = probe[:half] + probe[half:][::-1]
-    with runner.inference():
-        native, other = runner.run_plain([probe, other_ending], [range(len(probe))] * 2).split(len(probe))
-    if not native.isfinite().all():
-        raise BothwaysError(*NOT_A_NUMBER)
-    if not _close(other[:half], native[:half], runner):
-        raise BothwaysError(
-            f"This {runner.config.model_type} model attends to later tokens, as a masked model does",
-            "use a causal one",
-        )
-
-    causal = tree_layout(probe, range(len(probe)), range(-1, len(probe) - 1))
-    order = torch.tensor(SHUFFLE)
-    shuffled = Layout(
-        causal.tokens[order],
-        causal.positions[order],
-        causal.sees[order][:, order],
-        causal.slots,
-        causal.targets,
-        causal.weights,
-    )
-    metadata = AttentionMetadata([SequenceInput(causal), SequenceInput(shuffled)])
-    with runner.inference():
-        try:
-            in_order, out_of_order = runner.run(metadata).split(len(probe))
-        except Exception as error:  # a model may fail in any way on an attention function it does not expect
-            return f"its forward pass rejects them: {first_line(error)}"
-
-    if len(metadata.windows) != runner.config.num_hidden_layers:
-        return "not every layer uses the attention function"
-    if _unreported_window(runner, metadata):
-        return "its layers do not report their attention window"
-    if not _close(in_order, native, runner):
-        return "a causal layout does not give its own logits"
-    if not _close(out_of_order, native[order.to(native.device)], runner):
-        return "it depends on the order of the slots"
-    return None
-
-
-def _unreported_window(runner: ModelRunner, metadata: AttentionMetadata) -> bool:
-    """A short probe cannot reach a window, so compare what the layers asked for with the config."""
-    config = runner.config
-    kinds = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None)
-    declared = [
-        {"sliding_attention": window, "chunked_attention": getattr(config, "attention_chunk_size", None)}.get(
-            kind
-        )
-        for kind in kinds or ["sliding_attention"] * len(metadata.windows)
-    ]
-    return any(
-        size and size != reported and size < (runner.context or torch.inf)
-        for size, reported in zip(declared, metadata.windows, strict=False)
-    )
-
-
-def _close(ours: Tensor, native: Tensor, runner: ModelRunner) -> bool:
-    """Within rounding, measured against how much the logits vary at all."""
-    # A GPU may be set to run float32 matmuls in TF32.
-    tolerance = 0.1 if torch.finfo(runner.dtype).bits < 32 else 5e-4 if native.is_cpu else 1e-2
-    ours, native = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (ours, native))
-    return bool((ours - native).norm() <= native.norm() * tolerance)

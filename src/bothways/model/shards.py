@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from bothways.errors import BothwaysError, first_line
+from bothways.model.classes import model_class
 from bothways.model.hooks import decoder_layers
 
 LATER = torch.device("meta")  # as a place to load a model, it leaves the layers in their files
@@ -83,7 +83,7 @@ def deferred_model(folder: Path, config: Any, dtype: torch.dtype, renames: Mappi
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # for the sake of its buffers
+        model = model_class(config).from_config(config, dtype=torch.float32)  # for the sake of its buffers
     model.tie_weights()
     model.config.dtype = dtype
     stored = stored_tensors(folder)
@@ -101,6 +101,8 @@ def deferred_model(folder: Path, config: Any, dtype: torch.dtype, renames: Mappi
         else:
             if tensor.is_meta:
                 torch.utils.swap_tensors(tensor, nn.Parameter(torch.empty(tensor.shape, dtype=dtype)))
+            elif tensor.is_floating_point():  # a stored buffer
+                tensor.data = tensor.data.to(dtype)
             now[keys[id(tensor)]] = tensor
     read_into(now, folder)
     return model

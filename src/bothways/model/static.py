@@ -34,11 +34,13 @@ class StaticSteps:
         self._runner, self._pool, self._costs = runner, pool, costs
         devices = {weight.device for weight in runner.model.parameters()}
         # Why steps are not replayed, or None if they are.
-        self.graph_error = (
-            f"{runner.device.type} has no graphs"
-            if runner.device.type not in GRAPH_DEVICES
-            else "the model is on several devices" * (len(devices) > 1) or None
-        )
+        self.graph_error: str | None = None
+        if runner.device.type not in GRAPH_DEVICES:
+            self.graph_error = f"{runner.device.type} has no graphs"
+        elif len(devices) > 1:
+            self.graph_error = "the model is on several devices"
+        elif runner.mixers:
+            self.graph_error = "the model has recurrent layers"
         self.replays = 0
         self._steps: dict[tuple[BatchShape, bool], tuple[Tensor, Replay]] = {}
         self._logits: Tensor | None = None  # one buffer for all buckets, or each would keep its own
@@ -46,6 +48,8 @@ class StaticSteps:
 
     def run(self, sequences: Sequence[PagedSequence], rows: Sequence[int], compiled: bool) -> Tensor | None:
         """The logits, which the next call overwrites. None if this batch should run as it is."""
+        if compiled and self._runner.mixers:
+            raise BothwaysError("A model with recurrent layers has no static cache", "drop --cache static")
         if (self.graph_error and not compiled) or not self._pool.layers:
             return None
         shape = fixed_shape(sequences)

@@ -18,6 +18,7 @@ from torch import Tensor
 from bothways.errors import first_line
 from bothways.layout.sparse import Ranges
 from bothways.model.device import to_device
+from bothways.model.kernels import AttentionInputs
 
 EMPTY, PARTIAL, FULL = range(3)
 TILE_QUERIES, TILE_KEYS = 256, 64
@@ -95,6 +96,11 @@ def strips(ranges: Ranges, positions: Tensor, window: int | None, like: Tensor) 
     every = tile_kinds(ranges, positions, window, TILE_QUERIES, TILE_KEYS)
     rows = (slice(start, min(count, start + TILE_QUERIES)) for start in range(0, count, TILE_QUERIES))
     return [Strip(queries, [*runs(queries, kinds)]) for queries, kinds in zip(rows, every, strict=True)]
+
+
+def suits_tiled_flash(given: AttentionInputs) -> bool:
+    has_one_width = given.query.shape[-1] == given.value.shape[-1]
+    return given.is_fused and given.query.is_cpu and not given.dropout and has_one_width
 
 
 class TiledFlash(torch.autograd.Function):

@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from bothways import __version__
 from bothways.config import DECODING
-from bothways.engine.engine import Engine
 from bothways.errors import BothwaysError
+from bothways.inference.llm import LLM
 from bothways.model.cpu import PASSES_WORTH_FP16
 from bothways.report import html
 from bothways.server.guard import Guard
@@ -32,7 +32,7 @@ PAGE = {
 SECONDS_TO_FINISH = 3  # after Ctrl-C or SIGTERM
 
 
-def application(engine: Engine, is_local: bool = True, key: str | None = None) -> FastAPI:
+def application(engine: LLM, is_local: bool = True, key: str | None = None) -> FastAPI:
     app = FastAPI(title="bothways", version=__version__, docs_url=None, redoc_url=None)
     app.state.worker = worker = Worker(engine)
     registry = registry_of(worker)
@@ -92,7 +92,7 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run_server(engine: Engine, listener: socket, is_local: bool, key: str | None) -> None:
+def run_server(engine: LLM, listener: socket, is_local: bool, key: str | None) -> None:
     # At once, so that no request waits for it.
     engine.runner.pack_weights("batch", PASSES_WORTH_FP16)
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # uvicorn raises it again after a clean stop

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from bothways import limits
 from bothways.config import DEFAULT_EFFORT, FillSettings, GenerateSettings
-from bothways.engine.engine import Engine
 from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
 from bothways.inference.fill import fill_requests
 from bothways.inference.generate import GenerationRequest, SpecialTokens, require_room
+from bothways.inference.llm import LLM
 from bothways.inference.template import read_template
 from bothways.model.tokenizer import FIM_SPELLINGS
 from bothways.server.routes import Seed, Stops
@@ -73,7 +73,7 @@ class Prompt:
     is_tokenised: bool = False  # if so, the client gave the first token too
 
     @classmethod
-    def read(cls, engine: Engine, given: str | list[int]) -> "Prompt":
+    def read(cls, engine: LLM, given: str | list[int]) -> "Prompt":
         engine.runner.require_causal("generate")
         if isinstance(given, str):
             if len(given) > limits.SERVED_CHARACTERS:
@@ -93,7 +93,7 @@ class Prompt:
 
 
 def continuation(
-    engine: Engine, prompt: Prompt, settings: GenerateSettings, seed: int | None, watch: Callable[[str], None]
+    engine: LLM, prompt: Prompt, settings: GenerateSettings, seed: int | None, watch: Callable[[str], None]
 ) -> Request[Choice]:
     own_seed = seed_for(prompt.text, seed)
     request = GenerationRequest(
@@ -104,7 +104,7 @@ def continuation(
     return Choice(request.text, str(state.finish), state.tokens[state.start :], request.end)
 
 
-def token_bytes(engine: Engine, token: int) -> bytes:
+def token_bytes(engine: LLM, token: int) -> bytes:
     """A special token is spelled out."""
     tokenizer = engine.tokenizer
     piece = tokenizer.token_bytes[token] if token < tokenizer.size else b""
@@ -130,7 +130,7 @@ class ScoredToken:
 
 
 def scored_tokens(
-    engine: Engine, first: int, tokens: list[int], start: int, count: int
+    engine: LLM, first: int, tokens: list[int], start: int, count: int
 ) -> Request[list[ScoredToken]]:
     """The tokens from `start` on, from left to right and at temperature 1."""
     if len(tokens) > engine.window:
@@ -202,14 +202,14 @@ class Cursor:
                 return cls.between(prefix, suffix, settings, extra)
         return None
 
-    def fills(self, engine: Engine, n: int, effort: int) -> Request[list[Choice]]:
+    def fills(self, engine: LLM, n: int, effort: int) -> Request[list[Choice]]:
         """At the end of a line, the gap is the rest of that line."""
         settings = FillSettings(n=n, effort=effort, max_tokens=self.settings.max_tokens)
         gap = "___{line}" if self.suffix[0] in "\r\n" else "___"
         [request] = fill_requests(engine, [read_template(gap, settings, self.prefix, self.suffix)], settings)
         return [self._choice(engine, fill.gaps[0]) for fill in (yield from request).fills]
 
-    def prefill(self, engine: Engine) -> Request[tuple[int, int]]:
+    def prefill(self, engine: LLM) -> Request[tuple[int, int]]:
         """Put the prefix into the KV pool, with its scores. Return its tokens, and how many were there."""
         tokens = engine.tokenizer.encode(self.prefix).tokens
         if engine.is_masked or not engine.method.stays_causal or len(tokens) >= engine.window:
@@ -219,7 +219,7 @@ class Cursor:
         yield [trie]
         return len(tokens), max(0, cached - 1)
 
-    def draft(self, engine: Engine, send: Callable[[Choice], None]) -> Request[None]:
+    def draft(self, engine: LLM, send: Callable[[Choice], None]) -> Request[None]:
         """The greedy rest of the line, sent as it grows. It ends where it meets the suffix."""
         stem, following = self.prefix.rstrip(" \t"), self.suffix.partition("\n")[0].strip()[:1]
         spaces = self.prefix[len(stem) :]  # they belong to the next token
@@ -234,7 +234,7 @@ class Cursor:
             engine, Prompt(stem, tokens, SpecialTokens.of_text(engine)), settings, 0, watch
         )
 
-    def _choice(self, engine: Engine, text: str, finish: str = "end") -> Choice:
+    def _choice(self, engine: LLM, text: str, finish: str = "end") -> Choice:
         cut = _first_stop(text, self.settings.stop, self.indent)
         return Choice(
             text[:cut], finish if cut is None else "stop", engine.tokenizer.encode(text[:cut]).tokens

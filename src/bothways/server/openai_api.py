@@ -15,10 +15,10 @@ from pydantic import Field, StrictInt
 from bothways import limits
 from bothways.config import GenerateSettings
 from bothways.data.conversation import read_conversation, read_messages
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
 from bothways.inference.generate import SpecialTokens, require_room
+from bothways.inference.llm import LLM
 from bothways.server.completions import (
     Choice,
     Cursor,
@@ -184,7 +184,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
     return router
 
 
-def _fills(engine: Engine, body: CompletionBody, cursors: list[Cursor], send: Send) -> Request[list[Part]]:
+def _fills(engine: LLM, body: CompletionBody, cursors: list[Cursor], send: Send) -> Request[list[Part]]:
     found = yield from gather([cursor.fills(engine, body.n or 1, body.effort) for cursor in cursors])
     parts: list[Part] = []
     for prompt, choices in zip(body.prompts, found, strict=True):
@@ -197,7 +197,7 @@ def _fills(engine: Engine, body: CompletionBody, cursors: list[Cursor], send: Se
 
 
 def _completion(
-    engine: Engine,
+    engine: LLM,
     body: CompletionBody,
     settings: GenerateSettings,
     prompt: Prompt,
@@ -225,7 +225,7 @@ def _completion(
 
 
 def _answer(
-    engine: Engine, body: ChatBody, settings: GenerateSettings, prompt: Prompt, index: int, send: Send
+    engine: LLM, body: ChatBody, settings: GenerateSettings, prompt: Prompt, index: int, send: Send
 ) -> Request[Part]:
     stream = Stream((lambda new: send(_part(index, None, delta={"content": new}))) if body.stream else None)
     if body.stream:
@@ -254,13 +254,13 @@ def _part(index: int, finished: Choice | None, **fields: Any) -> Part:
     return {"index": index, "logprobs": None, "finish_reason": reason, **fields}
 
 
-def _scored(engine: Engine, prompt: Prompt, choice: Choice, count: int) -> Request[list[ScoredToken]]:
+def _scored(engine: LLM, prompt: Prompt, choice: Choice, count: int) -> Request[list[ScoredToken]]:
     """With the token that ended it, since the harness takes the last entry for the one that it asked for."""
     tokens = [*prompt.tokens, *choice.tokens, *([] if choice.end is None else [choice.end])]
     return scored_tokens(engine, prompt.special.first, tokens, len(prompt.tokens), count)
 
 
-def _logprobs(engine: Engine, unscored: list[int], scored: list[ScoredToken], offset: int) -> Part:
+def _logprobs(engine: LLM, unscored: list[int], scored: list[ScoredToken], offset: int) -> Part:
     tokens, nothing = [*unscored, *(one.token for one in scored)], [None] * len(unscored)
     # A character begins at any byte that does not continue one.
     sizes = (sum(byte & 0xC0 != 0x80 for byte in token_bytes(engine, token)) for token in tokens)
@@ -279,7 +279,7 @@ def _logprobs(engine: Engine, unscored: list[int], scored: list[ScoredToken], of
     }
 
 
-def _spelled(engine: Engine, token: int) -> str:
+def _spelled(engine: LLM, token: int) -> str:
     """Part of a character is written as OpenAI writes it, so that no two tokens look alike."""
     try:
         return (piece := token_bytes(engine, token)).decode()

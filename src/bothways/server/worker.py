@@ -12,9 +12,9 @@ from fastapi import HTTPException
 from fastapi import Request as HttpRequest
 
 from bothways import limits
-from bothways.engine.engine import Engine
 from bothways.engine.fairness import FairShares
 from bothways.engine.scheduler import Handle, Mode, Request
+from bothways.inference.llm import LLM
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Request[None]]
@@ -37,7 +37,7 @@ class Job:
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LLM) -> None:
         self.engine, self.passes = engine, 0
         engine.scheduler.fair_shares = FairShares(SECONDS_A_PASS)
         self._jobs: set[Job] = set()  # whose clients wait; only the event loop touches it

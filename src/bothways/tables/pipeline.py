@@ -18,7 +18,7 @@ from bothways.tables.resume import OutputFile
 from bothways.tables.write import Writer
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 Run = Callable[[Sequence[Item]], Iterator[Outcome]]
 
@@ -26,7 +26,7 @@ Run = Callable[[Sequence[Item]], Iterator[Outcome]]
 @dataclass
 class Pipeline:
     task: TableTask
-    load: Callable[[], "Engine"]  # called only once the input and the output have passed their checks
+    load: Callable[[], "LLM"]  # called only once the input and the output have passed their checks
     warn: Callable[[str], None]
     reporter: Reporter = field(default_factory=lambda: Reporter(quiet=True))
     # Runs a batch, perhaps with the help of other processes.
@@ -94,7 +94,7 @@ class Pipeline:
         self.results, self.failures = done - file.earlier.failures, file.earlier.failures
         return chain(begun, items)
 
-    def _records(self, engine: "Engine", items: Iterable[Item]) -> Iterator[Record]:
+    def _records(self, engine: "LLM", items: Iterable[Item]) -> Iterator[Record]:
         for batch in batches(items, lambda item: item.characters):
             outcomes = self.share(batch, partial(self.task.outcomes, engine))
             for item, outcome in zip(batch, outcomes, strict=True):
@@ -113,14 +113,14 @@ class Pipeline:
         else:
             self.results += 1
 
-    def _status(self, engine: "Engine", expected: int | None, is_single: bool) -> Status:
+    def _status(self, engine: "LLM", expected: int | None, is_single: bool) -> Status:
         if not is_single:
             return "rows", self._done, expected
         done = engine.runner.tokens_run
         return "tokens (roughly)", done, max(engine.expected_tokens, done + 1)
 
 
-def _with_model(fingerprint: Fingerprint, engine: "Engine", reads_weights: bool) -> Fingerprint:
+def _with_model(fingerprint: Fingerprint, engine: "LLM", reads_weights: bool) -> Fingerprint:
     engines = [engine] if engine.proposer is None else [engine, engine.proposer]
     used = {"dtype": engine.precision, "window": engine.window, "a proposer": engine.proposer is not None}
     models = [(one.name, model_contents(str(one.origin)) if reads_weights else None) for one in engines]

@@ -25,7 +25,7 @@ from bothways.options import Settings
 from bothways.results import FillResult, GenerateResult, RegionResult, ScoreResult
 
 if TYPE_CHECKING:
-    from bothways.engine.engine import Engine
+    from bothways.inference.llm import LLM
 
 Outcome = FillResult | ScoreResult | RegionResult | GenerateResult | BothwaysError
 Line = dict[str, Any]
@@ -101,7 +101,7 @@ class TableTask(ABC):
         """Check an item, and turn it into what `run` takes."""
 
     @abstractmethod
-    def run(self, engine: "Engine", inputs: Iterable[Any]) -> Iterator[Outcome]: ...
+    def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]: ...
 
     @abstractmethod
     def _lines(self, result: Any) -> Iterable[Line]: ...
@@ -110,7 +110,7 @@ class TableTask(ABC):
         places = count()
         return (Item((row,), column, (next(places),)) for row in rows for column in self.columns)
 
-    def outcomes(self, engine: "Engine", items: Iterable[Item]) -> Iterator[Outcome]:
+    def outcomes(self, engine: "LLM", items: Iterable[Item]) -> Iterator[Outcome]:
         return self.run(engine, (attempt(self.read, item) for item in items))
 
     def records(self, item: Item, outcome: Outcome) -> list[Record]:
@@ -162,7 +162,7 @@ class FillTable(TableTask):
             text, self.settings, table.prefix, table.suffix, choices if table.options_column else None
         )
 
-    def run(self, engine: "Engine", inputs: Iterable[Any]) -> Iterator[Outcome]:
+    def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:
         from bothways.inference.fill import fill_all
 
         return fill_all(engine, inputs, self.settings)
@@ -204,7 +204,7 @@ class GenerateTable(TableTask):
             return [replace(record, row=row, input=read.last_text)]
         return [record]
 
-    def run(self, engine: "Engine", inputs: Iterable[Any]) -> Iterator[Outcome]:
+    def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:
         from bothways.inference.generate import generate_all
 
         return generate_all(engine, inputs, self.settings)
@@ -256,7 +256,7 @@ class ScoreTable(TableTask):
             None if table.position_column is None else row.whole_number(table.position_column),
         )
 
-    def run(self, engine: "Engine", inputs: Iterable[Any]) -> Iterator[Outcome]:
+    def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:
         from bothways.inference.score import score_all
 
         needs_no_search = self.table.per == "text" and self.is_long and not engine.is_masked

@@ -1,13 +1,15 @@
 """`train --dry-run`: the steps, slots and memory of a run, from its model's config and fake tensors.
 
-Activations are measured by running the method's real loss on fake tensors. Layers are alike, so that is done
-for two shallow models, and extended to the real depth. Weights, gradients and moments are counted.
+Activations are measured by running the method's real loss on fake tensors. Where layers are alike, that is
+done for two shallow models, and extended to the real depth. Weights, gradients and moments are counted. Fake
+tensors have no values, so the load-time check runs on a tiny model of the same family.
 """
 
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -20,7 +22,6 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
 
 from bothways.config import DryRunSettings, TrainSettings
 from bothways.data.chat import Chat, read_template
@@ -30,6 +31,7 @@ from bothways.layout.core import Layout
 from bothways.layout.sparse import Ranges
 from bothways.methods.base import Method, Objective
 from bothways.methods.registry import prepare_model, with_inherited
+from bothways.model.classes import model_class
 from bothways.model.device import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,
@@ -41,6 +43,8 @@ from bothways.model.fresh import SIZES, fresh_config
 from bothways.model.hooks import LogitScaling, decoder_layers
 from bothways.model.load import LoadedModel, load_description, quiet
 from bothways.model.runner import ModelRunner, context_length
+from bothways.model.support import check_layout_support
+from bothways.model.tiny import tiny_model
 from bothways.model.tokenizer import Tokenizer
 from bothways.report.progress import Reporter
 from bothways.results import DryRunResult
@@ -48,13 +52,14 @@ from bothways.training import memory
 from bothways.training.dataloader import lay_out
 from bothways.training.job import TrainJob
 from bothways.training.rows import RowLoader, tokenise
-from bothways.training.setup import learned_tokenizer, room_needed
+from bothways.training.setup import check_starting_point, learned_tokenizer, room_needed
 from bothways.training.step import MOMENT_BYTES, batch_of, checkpoint_activations
 from bothways.training.trainer import Budget
 
 USUAL_GPU_BYTES = 80e9
 FOUR_BIT_BYTES = 0.52  # with the scales of double quantisation
 SAMPLED_ROWS = 32
+TINY_VOCABULARY = 64
 
 
 @dataclass(frozen=True)
@@ -133,12 +138,13 @@ class FakeTraining:
         self._machine, self._settings = machine, settings
         self._shards = machine.devices if settings.fsdp else 1
         text = (config := deepcopy(config)).get_text_config(decoder=True)
-        text.num_hidden_layers = depth
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[:depth]
+        if depth != text.num_hidden_layers:
+            if vars(text).get("layer_types"):
+                text.layer_types = text.layer_types[:depth]
+            text.num_hidden_layers = depth
         is_mixed = not settings.is_adapter and self._shards == 1
         with torch.device("meta"), quiet():
-            model = AutoModelForCausalLM.from_config(
+            model = model_class(config).from_config(
                 config, dtype=torch.float32 if is_mixed else machine.dtype
             )
             loaded = LoadedModel(model, hf_tokenizer, record, settings.model)
@@ -154,6 +160,8 @@ class FakeTraining:
             self._runner.is_sharded = self._shards > 1
             self._objective = Objective(self.method, self._runner)
         _make_fake(nn.ModuleList([model, self._objective.modules]))
+        with _needing_no_values(), quiet():
+            self.method.check_model(self._runner)
         self.tokenizer = Tokenizer(hf_tokenizer, text)
         self.blank = blank_example(self.tokenizer, mask)
 
@@ -237,7 +245,10 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
     config = described[0].get_text_config(decoder=True)
     depth = config.num_hidden_layers
     try:
-        shallow, deeper = (FakeTraining(job, described, machine, layers) for layers in (1, 2))
+        if _has_alike_layers(described[0]):
+            shallow, deeper = (FakeTraining(job, described, machine, layers) for layers in (1, 2))
+        else:
+            shallow = deeper = FakeTraining(job, described, machine, depth)
     except BothwaysError:  # a setting names a later layer
         shallow = deeper = FakeTraining(job, described, machine, depth)
 
@@ -252,11 +263,8 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
 
     @cache
     def trial(tokens: int, checkpointing: bool) -> int:
-        try:
+        with _needing_no_values():
             used = at_full_depth(lambda one: one.activations(tokens, settings.length, checkpointing))
-        except RuntimeError as error:
-            cause = f"This model or loss depends on values, which a dry run lacks ({first_line(error)})"
-            raise BothwaysError(cause, "try a real run with --steps 1") from None
         return sum(resident.values()) + used
 
     rows, room = math.ceil(settings.batch_size / machine.devices), memory.USABLE_SHARE * machine.memory
@@ -285,9 +293,39 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
     )
 
 
+@contextmanager
+def _needing_no_values() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = f"This model or loss depends on values, which a dry run lacks ({first_line(error)})"
+        raise BothwaysError(cause, "try a real run with --steps 1") from None
+
+
+def _has_alike_layers(config: Any) -> bool:
+    with torch.device("meta"), quiet():
+        layers = decoder_layers(model_class(config).from_config(deepcopy(config)))
+    return len({tuple(weight.shape for weight in layer.parameters()) for layer in layers}) == 1
+
+
+def _require_layouts(config: Any) -> None:
+    try:
+        with quiet():
+            runner = ModelRunner(tiny_model(config, TINY_VOCABULARY))
+    except Exception as error:  # a config may refuse to shrink in any way
+        cause = f"A dry run cannot tell whether this {config.model_type} model trains ({first_line(error)})"
+        raise BothwaysError(cause, "try a real run with --steps 1") from None
+    with quiet():
+        runner.layout_error = check_layout_support(runner, list(range(3, 11)))
+    runner.require_layouts()
+
+
 def _described(settings: TrainSettings) -> tuple[Any, Any, Any]:
     if not settings.is_fresh:
-        return load_description(settings.model)
+        config, tokenizer, record = load_description(settings.model)
+        check_starting_point(settings.model, config, record)
+        _require_layouts(config)
+        return config, tokenizer, record
     tokenizer = learned_tokenizer(settings)
     return fresh_config(SIZES[settings.model], tokenizer, settings.length), tokenizer, None
 

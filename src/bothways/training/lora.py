@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from bothways.config import TrainSettings
 from bothways.errors import BothwaysError, suggest
+from bothways.model.classes import unused_modules
+from bothways.model.recurrent import find_mixers
 
 ALL = "all-linear"
 ADAPTER = "default"
@@ -26,12 +28,19 @@ def with_adapter(model: Any, settings: TrainSettings, mask_token: int | None) ->
                 f"The model has no linear layer {target!r}{suggest(target, names)}",
                 f"give --target-modules once for each of any of {', '.join(names)}",
             )
+    excluded = _unadaptable(model, layers)
+    for target in settings.target_modules:
+        if target != ALL and all(name in excluded for name in layers if f".{name}".endswith(f".{target}")):
+            raise BothwaysError(
+                f"An adapter on {target} would have no effect on text", "drop it, or use --tuning full"
+            )
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.lora_alpha or SCALE * settings.rank,
         lora_dropout=settings.lora_dropout,
         target_modules=ALL if ALL in (targets := [*settings.target_modules] or [ALL]) else targets,
+        exclude_modules=excluded or None,
         trainable_token_indices=None if mask_token is None else [mask_token],
     )
     head = model.get_output_embeddings()
@@ -39,6 +48,17 @@ def with_adapter(model: Any, settings: TrainSettings, mask_token: int | None) ->
         raise BothwaysError("The output head cannot have an adapter", "drop it, or use --tuning full")
     with warnings.catch_warnings(action="ignore"):  # peft announces each default that it corrects
         return get_peft_model(model, config)
+
+
+def _unadaptable(model: Any, layers: list[str]) -> list[str]:
+    """Layers that text never reaches, and those that a state-space scan reads without calling them."""
+    modules = unused_modules(model)
+    # A router may subclass Linear, and return more than a product.
+    modules |= {layer for layer in model.modules() if type(layer).__name__.endswith("Router")}
+    for mixer in find_mixers(model):
+        if hasattr(mixer, "D"):
+            modules |= {layer for name, layer in mixer.named_children() if name in ("out_proj", "dt_proj")}
+    return [name for name in layers if model.get_submodule(name) in modules]
 
 
 class _AddingInPlace(lora.Linear):  # type: ignore[misc]

@@ -11,17 +11,17 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from bothways.errors import BothwaysError, first_line
 from bothways.layout.core import Layout
 from bothways.model.hooks import decoder_layers
+from bothways.model.runner import ModelRunner
 from bothways.runs import RunFolder
 
 
 class ArithmeticCount:
     """The operations of one forward and backward pass, as MFU counts them: nothing recomputed is included."""
 
-    def __init__(self, model: Any) -> None:
-        config = model.config.get_text_config(decoder=True)
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._per_pair = 12 * config.num_hidden_layers * config.num_attention_heads * width
-        self._active_experts = getattr(config, "num_experts_per_tok", 1)
+    def __init__(self, runner: ModelRunner) -> None:
+        model = runner.model
+        self._per_pair = 3 * runner.footprint.pair_operations
+        self._active_experts = getattr(runner.config, "num_experts_per_tok", 1)
         self._per_slot = sum(map(self._of_weight, decoder_layers(model).parameters()))
         head = model.get_output_embeddings().parameters()
         self._per_prediction = max(map(self._of_weight, head))

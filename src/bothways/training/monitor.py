@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bothways.engine.engine import Engine
+from bothways.inference.llm import LLM
 from bothways.methods.base import Objective
 from bothways.model.runner import ModelRunner
 from bothways.report.progress import Reporter
@@ -50,7 +50,7 @@ class Monitor:
 
     def _measured(self, model: Any, objective: Objective) -> dict[str, float]:
         """A new engine each time, so that its KV pool is freed for the steps between."""
-        engine = Engine.from_runner(ModelRunner(model), self._setup.tokenizer, None, self._run.record())
+        engine = LLM.from_runner(ModelRunner(model), self._setup.tokenizer, None, self._run.record())
         engine.origin, engine.objective = self._run.path, objective
         measured = (evaluation.measure(engine, Reporter(quiet=True)) for evaluation in self._evaluations)
         return {name: value for one in measured for name, value in one.metrics.items()}

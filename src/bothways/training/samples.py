@@ -7,12 +7,12 @@ from pathlib import Path
 
 from bothways import storage
 from bothways.config import FASTEST, GenerateSettings, TrainSettings
-from bothways.engine.engine import Engine
 from bothways.engine.scheduler import Request
 from bothways.errors import unwrap
 from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.candidates import seed_for
 from bothways.inference.generate import GenerationRequest, run_generations
+from bothways.inference.llm import LLM
 from bothways.model.device import FOUR_BIT
 from bothways.report.progress import Reporter
 from bothways.runs import model_contents
@@ -29,7 +29,7 @@ def write_samples(path: Path, settings: TrainSettings, device: str, reporter: Re
     lines = [line for line in lines if line.endswith("\n") and json.loads(line)["origin"] == origin]
     drawn = sum(json.loads(line)["tokens"] for line in lines)
     dtype = FOUR_BIT if settings.tuning == "qlora" else settings.precision or FASTEST
-    engine = Engine.load(settings.model, device, dtype)
+    engine = LLM.load(settings.model, device, dtype)
     length = min(max(SAMPLE_TOKENS, settings.length), engine.window - 1)
     sampling = GenerateSettings(temperature=1, max_tokens=length)
     numbers, promised = count(len(lines)), drawn  # as if each sample under way will have its full length

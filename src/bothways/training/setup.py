@@ -22,6 +22,7 @@ from bothways.fingerprint import Fingerprint
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.registry import attention_change, method_record, prepare_model, with_inherited
+from bothways.model.classes import is_masked
 from bothways.model.device import require_memory
 from bothways.model.fresh import SIZES, fresh_config, fresh_model, fresh_tokenizer
 from bothways.model.load import (
@@ -32,7 +33,6 @@ from bothways.model.load import (
     load_model,
     quiet,
 )
-from bothways.model.masked import MaskedRunner, is_masked
 from bothways.model.runner import ModelRunner
 from bothways.model.shards import LATER
 from bothways.model.tokenizer import Tokenizer
@@ -71,8 +71,6 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
     job, loaded = _starting_point(job, world, reporter)
     settings, run = job.settings, job.run
     model, hf_tokenizer = loaded.model, loaded.tokenizer
-    if is_masked(model.config):
-        MaskedRunner(model, hf_tokenizer).require_causal("be trained")
     vars(model.config).pop(EXPORT_MARK, None)
     hf_tokenizer.chat_template = template or hf_tokenizer.chat_template
     method = with_inherited(job.method, loaded.record, job.chosen)
@@ -248,17 +246,25 @@ def room_needed(job: TrainJob, config: Any, hf_tokenizer: Any, reporter: Reporte
 def _pretrained(job: TrainJob, world: Distributed, reporter: Reporter) -> LoadedModel:
     settings = job.settings
     if settings.model == LOADED_MODEL:
+        if job.loaded is not None:
+            check_starting_point(settings.model, job.loaded[0].config, None)
         with reporter.waiting("copying the model"):
             return load_model(world.on_rank_zero(lambda: _saved(job)), *_placement(settings, world))
     loaded = load_model(settings.model, *_placement(settings, world))
-    if loaded.record is not None and loaded.record.adapts_only_copies:
-        raise BothwaysError(
-            f"The adapter of {settings.model} acts on the copies alone, so no other run can build on it",
-            "continue it with --resume, or start from its base model",
-        )
+    check_starting_point(settings.model, loaded.model.config, loaded.record)
     if hasattr(loaded.model, "peft_config"):
         raise BothwaysError(f"{settings.model} is an adapter", "merge it first, as `bothways export` does")
     return loaded
+
+
+def check_starting_point(name: str, config: Any, record: RunRecord | None) -> None:
+    if is_masked(config):
+        raise BothwaysError("A masked model cannot be trained", "use a causal one")
+    if record is not None and record.adapts_only_copies:
+        raise BothwaysError(
+            f"The adapter of {name} acts on the copies alone, so no other run can build on it",
+            "continue it with --resume, or start from its base model",
+        )
 
 
 def _saved(job: TrainJob) -> str:

@@ -16,8 +16,11 @@ from bothways.errors import BothwaysError
 from bothways.layout.builders import causal_layout
 from bothways.methods.base import Method, Objective
 from bothways.methods.batch import Batch, Example
+from bothways.model.classes import unused_modules
+from bothways.model.current import checkpoint_contexts
 from bothways.model.device import free_memory, is_out_of_memory
-from bothways.model.runner import ModelRunner, check_runner
+from bothways.model.runner import ModelRunner
+from bothways.model.support import check_runner
 from bothways.model.tokenizer import Tokenizer
 from bothways.training import memory
 from bothways.training.dataloader import LaidOutRow
@@ -46,6 +49,8 @@ class TrainStep:
     ) -> None:
         self.model, self.method, self.settings, self.world = model, method, settings, world
         self.blank, self.peak_memory = blank, 0
+        for module in unused_modules(model):
+            module.requires_grad_(False)
         self.runner = runner = ModelRunner(model)
         self.objective = Objective(method, runner, settings.seed)
         self.objective.modules.to(world.device)
@@ -53,8 +58,11 @@ class TrainStep:
             world.shard(model)
             runner.is_sharded = True
         check_runner(runner, tokenizer)
-        runner.require_layouts()
-        _ = runner.output_layer  # it needs a forward pass, which all ranks must make together
+        method.check_model(runner)
+        _ = (
+            runner.output_layer,
+            runner.footprint,
+        )  # they need forward passes, which all ranks must make together
         self._reshard()
         if method.is_one_graph and not world.is_sharded:
             runner.forward = world.replicate(model)
@@ -218,7 +226,7 @@ class TrainStep:
 def checkpoint_activations(model: Any, is_wanted: bool) -> None:
     if is_wanted:
         # The reentrant kind silently drops the gradient of a term that reads inner activations.
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
     else:
         model.activation_checkpointing_disable()
 

@@ -140,7 +140,7 @@ class Trainer:
         self._monitor, self._callbacks = monitor, callbacks
         self._is_called_off = False
         self._callback_error: BaseException | None = None
-        self._arithmetic = ArithmeticCount(train_step.model)
+        self._arithmetic = ArithmeticCount(train_step.runner)
         self._peak_rate = self.world.size * matmul_rate(self.world.device, self.world.dtype)
         self._interval = Interval()
         self._loss: float | None = None

@@ -1,0 +1,239 @@
+"""Layouts on recurrent layers, such as Gated DeltaNet, Mamba and short convolutions, which ignore a mask.
+
+One rule covers them all: a recurrent layer reads a slot's ancestors. So the stock mixer is called on paths
+through the tree of parents. Paths from the root would be quadratic, so they are cut at *stops*: a path that
+ends at one leaves its state, and the paths below start from that state in the next wave.
+"""
+
+import inspect
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bothways.layout.core import ROOT
+from bothways.model.current import CurrentPass
+from bothways.model.device import to_device
+
+Mixer = Callable[..., Tensor]
+Parents = Mapping[int, int]  # of each node; the nodes' order is that of the mixer's inputs
+States = dict[tuple[str, int], Tensor]  # of one mixer, by kind and number, each with a row for each sequence
+
+STRIDE = 32  # between the stops on a trunk that has branches, in training
+# A shorter path goes token by token, because the kernels for several tokens pad them to a whole chunk.
+SHORT_PATH = 8
+
+
+def find_mixers(model: nn.Module) -> list[nn.Module]:
+    def is_mixer(module: nn.Module) -> bool:
+        if not any(isinstance(child, nn.Conv1d) for child in module.children()):
+            return False
+        parameters = inspect.signature(module.forward).parameters
+        return {"hidden_states", "cache", "attention_mask"} <= parameters.keys()
+
+    return [module for module in model.modules() if is_mixer(module)]
+
+
+@contextmanager
+def reading_ancestors(mixers: Sequence[nn.Module]) -> Iterator[None]:
+    """Hand each mixer's input to the current pass."""
+
+    def forward(stock: Mixer, hidden_states: Tensor, *unused: Any, **also_unused: Any) -> Tensor:
+        output: Tensor = CurrentPass.metadata.mix(stock, hidden_states[0])
+        return output[None]
+
+    wrappers = [vars(mixer).get("forward") for mixer in mixers]  # accelerate has one on a spread model
+    for mixer in mixers:
+        vars(mixer)["forward"] = partial(forward, mixer.forward)
+    try:
+        yield
+    finally:
+        for mixer, wrapper in zip(mixers, wrappers, strict=True):
+            del vars(mixer)["forward"]
+            if wrapper is not None:
+                vars(mixer)["forward"] = wrapper
+
+
+class StateCache:
+    """The part of transformers' `Cache` that a mixer uses. Unlike that one, it lets gradients through."""
+
+    def __init__(self, states: States) -> None:
+        self.states = states
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.states.get(("convolution", state_idx))
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.states.get(("recurrence", state_idx))
+
+    def update_conv_state(
+        self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
+    ) -> Tensor:
+        past = self.get_conv_state(layer_idx, state_idx)
+        if past is None:
+            past = inputs.new_zeros(*inputs.shape[:-1], conv_kernel_size)
+        whole = torch.cat([past, inputs], -1)
+        self.states["convolution", state_idx] = whole[..., -conv_kernel_size:]
+        return whole
+
+    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        self.states["recurrence", state_idx] = state
+        return state
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return torch.is_grad_enabled()  # the mixer then writes to no state in place
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        """Positions come from the layout."""
+
+
+class Call(NamedTuple):
+    """One call of a mixer, on a batch of paths. While it runs, it is the current pass."""
+
+    rows: Tensor  # [paths, length]: the inputs that it reads; padding repeats the last
+    starts: Tensor | None  # [paths]: where their states are among those of the wave before
+    leaves_states: bool
+    copies: Tensor | None
+
+    @property
+    def slots(self) -> int:
+        return self.rows.numel()
+
+
+@dataclass
+class Wave:
+    calls: list[Call]
+    stops: dict[int, int]  # where the state of each is, among those that the calls leave
+
+
+class Paths:
+    """The calls that run any mixer over a forest. A parent that is no node is ROOT, or has a saved state."""
+
+    def __init__(
+        self,
+        parents: Parents,
+        stops: Collection[int],
+        device: torch.device,
+        copies: Tensor | None = None,
+        saved: Mapping[int, int] | None = None,
+    ) -> None:
+        """`copies` are the inputs that are copies, and `saved` gives the row of each saved state."""
+        self._parents, self._stops, self._device, self._copies = parents, stops, device, copies
+        self._inputs = {node: row for row, node in enumerate(parents)}
+        self._outputs: list[int] = []  # the input of each row that the calls return
+        below = defaultdict(list)
+        for path in _paths(parents, stops):
+            below[parents[path[0]]].append(path)
+        self.waves: list[Wave] = []
+        starts, nodes = saved or {}, [node for node in below if node not in parents]
+        while paths := [path for node in nodes for path in below[node]]:
+            self.waves.append(self._wave(paths, starts))
+            starts = self.waves[-1].stops
+            nodes = list(starts)
+        # Padding comes after the node that it repeats, so a node's first output is a true one.
+        self._places = to_device(np.unique(self._outputs, return_index=True)[1], device)
+
+    def run(
+        self,
+        mixer: Mixer,
+        inputs: Tensor,
+        saved: States | None = None,
+        keep: Callable[[int, States], None] | None = None,
+    ) -> Tensor:
+        """[nodes, width] -> the same. `keep` gets the number of each wave, and the states that it leaves."""
+        outputs, states, device = [], saved or {}, inputs.device
+        for number, wave in enumerate(self.waves):
+            left = []
+            for call in wave.calls:
+                cache = StateCache({}) if call.leaves_states else None
+                if call.starts is not None:
+                    starts = call.starts.to(device)
+                    cache = StateCache({key: state.index_select(0, starts) for key, state in states.items()})
+                with CurrentPass(call):
+                    outputs.append(mixer(inputs[call.rows.to(device)], cache=cache).flatten(0, 1))
+                if cache is not None and call.leaves_states:
+                    left.append(cache.states)
+            states = {key: _joined([part[key] for part in left]) for key in (left[0] if left else ())}
+            if keep is not None:
+                keep(number, states)
+        return _joined(outputs).index_select(0, self._places.to(device))
+
+    def _wave(self, paths: list[list[int]], starts: Mapping[int, int]) -> Wave:
+        """Only a path that leaves no state can be padded, and it joins those of about its length."""
+        batches = defaultdict(list)
+        for path in paths:
+            is_stop = path[-1] in self._stops
+            size = len(path) if is_stop else round(2 * math.log2(max(len(path), SHORT_PATH)))
+            batches[self._parents[path[0]] != ROOT, is_stop, size].append(path)
+        wave = Wave([], {})
+        for (has_start, is_stop, _), batch in batches.items():
+            # A step of one token may write to its state in place, which no gradient survives.
+            length = max(*map(len, batch), 1 if is_stop else 2)
+            rows = [
+                [self._inputs[node] for node in path + path[-1:] * (length - len(path))] for path in batch
+            ]
+            self._outputs += (row for path in rows for row in path)
+            from_states = [starts[self._parents[path[0]]] for path in batch] if has_start else None
+            wave.calls.append(self._call(torch.tensor(rows), from_states, is_stop))
+            for path in batch if is_stop else ():
+                wave.stops[path[-1]] = len(wave.stops)
+        return wave
+
+    def _call(self, rows: Tensor, starts: list[int] | None, leaves_states: bool) -> Call:
+        copies = None if self._copies is None else torch.isin(rows.flatten(), self._copies).nonzero()[:, 0]
+        placed = None if starts is None else to_device(starts, self._device, torch.long)
+        return Call(to_device(rows, self._device), placed, leaves_states, copies)
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Where paths are cut."""
+
+    resumes_in_chunks: bool = True  # the first Mamba's scan takes a state only with one token
+
+    def for_training(self, parents: Parents) -> set[int]:
+        """Few, so that calls are few and large. A branch reads again the trunk since its stop."""
+        if not self.resumes_in_chunks:
+            return set()
+        children, depths = Counter(parents.values()), {ROOT: 0}
+        for node, parent in parents.items():
+            depths[node] = depths[parent] + 1
+        trunk = {node for node in parents if children[node] > 1}
+        for node in reversed(list(parents)):
+            if node in trunk and parents[node] != ROOT:
+                trunk.add(parents[node])
+        return {node for node in trunk if depths[node] % STRIDE == 0}
+
+    def for_inference(self, parents: Parents, kept: Collection[int]) -> set[int]:
+        """At every fork, so that no token is read twice, and wherever a state is to be kept."""
+        children = Counter(parents.values())
+        stops = {node for node in parents if children[node] > 1 or node in kept}
+        for path in list(_paths(parents, stops)):
+            if parents[path[0]] != ROOT and (len(path) < SHORT_PATH or not self.resumes_in_chunks):
+                stops.update(path)
+        return stops
+
+
+def _paths(parents: Parents, stops: Collection[int]) -> Iterator[list[int]]:
+    """To each stop and each leaf, from just below the stop before it."""
+    inner = set(parents.values())
+    for end in parents:
+        if end in stops or end not in inner:
+            path = [end]
+            while parents[path[-1]] in parents and parents[path[-1]] not in stops:
+                path.append(parents[path[-1]])
+            yield path[::-1]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
