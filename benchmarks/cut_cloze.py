@@ -5,6 +5,9 @@
 An item is the start of a sentence (3 to 24 words), a gap of lower-case words, and the 12 words that follow.
 With `--place start` the gap is a sentence's first words, and begins the text. With `--place end` nothing
 follows it. Files take turns, so each gives the same number of items.
+
+`--lost start`, `middle` or `end` takes three letters from that part of a word of seven or more, and
+`--lost run` takes five characters across the space between two words.
 """
 
 import argparse
@@ -17,6 +20,7 @@ from pathlib import Path
 WORDS_BEFORE = {"middle": range(3, 25), "start": range(1), "end": range(3, 25)}
 ANSWERS = {"middle": "[a-z ]+", "start": "[A-Z][a-zA-Z ]*", "end": "[a-z ]+"}
 WORDS_AFTER = 12
+LONG_WORD, LOST_LETTERS, LOST_RUN = 7, 3, 5
 
 
 def paragraphs(path: Path) -> list[str]:
@@ -50,12 +54,28 @@ def possible_items(path: Path, gap_words: int, place: str) -> Iterator[dict[str,
                 sentence_start = at + 1
 
 
+def damaged(item: dict[str, str], lost: str) -> dict[str, str] | None:
+    """The same item with only a part of its answer missing, if the answer is long enough."""
+    answer, count = item["answer"], LOST_RUN if lost == "run" else LOST_LETTERS
+    if min(map(len, answer.split())) < (LOST_LETTERS if lost == "run" else LONG_WORD):
+        return None
+    starts = {"start": 0, "middle": (len(answer) - count) // 2, "end": len(answer) - count}
+    start = starts.get(lost, answer.find(" ") - count // 2)
+    word = f"{answer[:start]}___{{{count} chars}}{answer[start + count :]}"
+    return item | {"text": re.sub(r"___\{\d+\}", word, item["text"]), "answer": answer[start : start + count]}
+
+
 def cut(
-    paths: list[Path], gap_words: int, count: int, seed: int, place: str = "middle"
+    paths: list[Path], gap_words: int, count: int, seed: int, place: str = "middle", lost: str | None = None
 ) -> list[dict[str, str]]:
     rng = random.Random(seed)
     each = -(-count // len(paths))
-    drawn = [rng.sample(list(possible_items(path, gap_words, place)), each) for path in paths]
+    drawn = []
+    for path in paths:
+        items = list(possible_items(path, 2 if lost == "run" else gap_words, place))
+        if lost is not None:
+            items = [part for item in items if (part := damaged(item, lost))]
+        drawn.append(rng.sample(items, each))
     return [item for turn in zip(*drawn, strict=True) for item in turn][:count]
 
 
@@ -64,8 +84,11 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--words", type=int, default=1)
     parser.add_argument("--place", choices=[*ANSWERS], default="middle")
+    parser.add_argument("--lost", choices=["start", "middle", "end", "run"])
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    for item in cut(arguments.files, arguments.words, arguments.count, arguments.seed, arguments.place):
+    for item in cut(
+        arguments.files, arguments.words, arguments.count, arguments.seed, arguments.place, arguments.lost
+    ):
         print(json.dumps(item))

@@ -16,7 +16,7 @@ from typing import Any
 
 from measuring import cost_of, parser_for, read_items, seconds
 
-from bothways.inference.template import parse_spans, parse_template
+from bothways.inference.markup import parse_spans, parse_template
 
 ROUNDS = 2  # of which the quickest counts, since noise only ever adds
 Case = tuple[str, str, list[object]]  # its name, what it starts up as, and its command

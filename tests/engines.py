@@ -7,7 +7,7 @@ from families import tiny_model
 from tiny_tokenizers import byte_level
 
 import bothways
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 
 
 def named(method):

@@ -27,7 +27,7 @@ from bothways.experiments.recipe import SHIPPED, read_recipe
 from bothways.graphs.rules import RULES
 from bothways.graphs.stored import read_graph, stored_graph
 from bothways.graphs.teacher import repaired
-from bothways.inference.template import parse_spans, parse_template
+from bothways.inference.markup import parse_spans, parse_template
 from bothways.training.job import read_job
 
 EXAMPLES = int(os.getenv("FUZZ_EXAMPLES", "150"))

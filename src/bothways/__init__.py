@@ -63,7 +63,9 @@ if TYPE_CHECKING:
         AnnotateResult,
         AttentionResult,
         CompareResult,
+        CorrectResult,
         DryRunResult,
+        Edit,
         EvalResult,
         Fill,
         FillResult,
@@ -86,7 +88,7 @@ __all__ = [  # noqa: RUF022
     # Their results
     "Alternative", "AnnotateResult", "CompareResult", "EvalResult", "Fill", "FillResult", "GenerateResult",
     "DryRunResult", "ScoreResult", "Span", "TrainResult", "Word", "AttentionResult", "PerturbationResult",
-    "SpectrumResult",
+    "SpectrumResult", "CorrectResult", "Edit",
     # The methods, with their own layouts, terms and samplers
     "ACGPT", "ConditionalMethod", "PaperCopies", "Block", "BlockSampler", "block_layout", "C2DLM",
     "Reattention", "CaLR", "Revision", "Causal", "CanvasSampler", "Denoising", "DenoisingLoss", "Diffusion",

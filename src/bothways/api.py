@@ -16,6 +16,7 @@ from bothways.config import (
     AnnotateSettings,
     AttentionSettings,
     CompareSettings,
+    CorrectSettings,
     DataName,
     DryRunSettings,
     ExportSettings,
@@ -41,12 +42,13 @@ from bothways.evaluation.registry import Paths, prepare_evaluation
 from bothways.evaluation.spectrum import measure_spectrum
 from bothways.evaluation.subject import graph_passages, spectrum_engine, spectrum_settings
 from bothways.experiments.compare import run_comparison
+from bothways.inference.correct import correct_all
 from bothways.inference.fill import fill_all
 from bothways.inference.generate import Watcher, generate_all
-from bothways.inference.llm import LLM
+from bothways.inference.markup import read_template
 from bothways.inference.score import score_all
-from bothways.inference.template import read_template
 from bothways.inference.words import read_score_input
+from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.model.precision import is_narrow
 from bothways.options import accepts, plain, validated
@@ -55,6 +57,7 @@ from bothways.results import (
     AnnotateResult,
     AttentionResult,
     CompareResult,
+    CorrectResult,
     DryRunResult,
     EvalResult,
     FillResult,
@@ -65,6 +68,7 @@ from bothways.results import (
     TrainResult,
 )
 from bothways.tables.pipeline import Pipeline
+from bothways.tables.read import read_corrected_pairs, read_kept_words
 from bothways.tables.requests import FillTable, TableTask, score_table
 from bothways.tables.write import FrameWriter
 from bothways.training.job import LOADED_MODEL, read_job
@@ -139,6 +143,34 @@ class LanguageModel:
             name: [one] for name, one in {"targets": target, "positions": position}.items() if one is not None
         }
         return next(self.score_many([text], contexts=[context], errors="raise", **options))
+
+    @accepts(CorrectSettings)
+    def correct(self, text: str, **options: Any) -> CorrectResult:
+        """Find and mend the slips in a text. `keep` and `pairs` may also be the paths of files."""
+        return next(self.correct_many([text], errors="raise", **options))
+
+    @overload
+    def correct_many(
+        self, texts: Iterable[str], *, errors: Literal["raise"] = ..., **options: Any
+    ) -> Iterator[CorrectResult]: ...
+
+    @overload
+    def correct_many(
+        self, texts: Iterable[str], *, errors: Literal["return"], **options: Any
+    ) -> Iterator[CorrectResult | BothwaysError]: ...
+
+    @accepts(CorrectSettings)
+    def correct_many(
+        self, texts: Iterable[str], *, column: str | None = None, errors: str = "raise", **options: Any
+    ) -> Iterator[Any]:
+        """`correct` each text, in order and in shared batches. errors="return" yields a bad text's error."""
+        for name, read in (("keep", read_kept_words), ("pairs", read_corrected_pairs)):
+            if isinstance(given := options.get(name, ()), str | os.PathLike):
+                options[name] = read(os.fspath(given))
+            else:
+                options[name] = list(given or ())
+        checked = ("" if text is None else text for text in _many(texts, column))
+        return _handled(correct_all(self._engine, checked, CorrectSettings(**options)), errors)
 
     @accepts(GenerateSettings)
     def generate(self, text: Prompt = "", *, watch: Watcher | None = None, **options: Any) -> GenerateResult:

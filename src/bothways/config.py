@@ -15,6 +15,7 @@ AUTO_DEVICE = "auto"
 FASTEST = "fastest"  # as a dtype: bfloat16 on a GPU that has it, and otherwise float32
 DEFAULT_EFFORT = 3
 DEFAULT_THRESHOLD = 0.9
+DEFAULT_SURENESS = 0.6
 DEFAULT_BLOCK = 32
 DEFAULT_LENGTH = 64
 PROMPTED_LENGTH = 512  # a prompt and its response must fit in one row, which running text need not
@@ -32,7 +33,10 @@ FRESH_RATES = {"tiny": 4e-3, "small": 2e-3, "150m": 6e-4}
 PRETRAINED_RATES = {"lora": 2e-3, "qlora": 2e-4, "full": 3e-5}
 
 # The words in the names of metrics of which less is better.
-LOSSES = re.compile("loss|perplexity|bits|unconditional|future|miss|passes|truncated")
+LOSSES = re.compile(
+    "loss|perplexity|bits|unconditional|future|miss|passes|truncated|error_rate|calibration|changed"
+)
+PAIR_COLUMNS = ("damaged", "true")
 VALIDATION_LOSS = "validation_loss"
 
 OWN_SAMPLES = "model:samples"  # as data, what the model itself writes
@@ -100,7 +104,7 @@ class DoctorSettings(Settings):
 
 
 class FileSettings(Settings):
-    """Where `fill`, `score` and `generate` read and write."""
+    """Where `fill`, `score`, `correct` and `generate` read and write."""
 
     input: Annotated[str | None, Flag("--input", "-i")] = option(
         None, "A text, JSONL, CSV, TSV, Excel or Parquet file. - is standard input."
@@ -111,7 +115,7 @@ class FileSettings(Settings):
     format: FileFormat | None = option(None, "The input's format. Default: by its name and first line.")
     encoding: str | None = ENCODING
     output: Annotated[Path | None, Flag("--output", "-o")] = option(
-        None, "Write .jsonl, .csv, .tsv, .xlsx, .parquet or .html."
+        None, "Write .jsonl, .csv, .tsv, .xlsx, .parquet or .html; correct also writes .txt and .diff."
     )
     as_json: Annotated[bool, Flag("--json")] = option(False, "Print JSON, one object on each line.")
     as_csv: Annotated[bool, Flag("--csv")] = option(False, "Print long-format CSV.")
@@ -165,6 +169,9 @@ class FillSettings(SearchSettings):
     sample: bool = option(False, "Draw fills at random, in proportion to their probability.")
     seed: int | None = option(None, "Make sampling repeatable.")
     gap: str | None = option(None, "A gap marker other than ___, such as _ or [MASK].")
+    notation: Literal["leiden"] | None = option(
+        None, "Also read [...], [ca. 7] and [---] as gaps of lost letters."
+    )
     max_tokens: int | None = option(
         None, "The longest fill: by default 16 for ___, 48 for a line and 8 per word.", 1, limits.GAP_TOKENS
     )
@@ -188,6 +195,7 @@ class ScoreSettings(SearchSettings):
     bos: Switch = option(
         True, "Put a beginning-of-text token first. Without one, the first word has no score."
     )
+    fast: bool = option(False, "With a conditional model, give each word its surprisal given its length.")
     next: int = option(
         0, "List this many of the likeliest words at each place, from the left.", 0, limits.LISTED_WORDS
     )
@@ -199,8 +207,18 @@ class ScoreSettings(SearchSettings):
     )
 
     def check(self) -> None:
+        if self.fast and self.left_only:
+            raise BothwaysError("--fast changes only the two-sided figure", "drop it, or --left-only")
         if self.alternatives and self.left_only:
             raise BothwaysError("--alternatives uses both sides", "drop --left-only, or use --next")
+
+
+class CorrectSettings(Settings):
+    threshold: float = option(DEFAULT_SURENESS, "Make the edits that are at least this likely.", 0.05, 1)
+    keep: tuple[str, ...] = option((), "Words never to change.")
+    pairs: tuple[tuple[str, str], ...] = option(
+        (), "Damaged texts, each with its true form, to learn the slips from."
+    )
 
 
 class DecodingSettings(Settings):

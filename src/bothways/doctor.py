@@ -29,8 +29,8 @@ from bothways.engine.scheduler import Request
 from bothways.engine.sequence import CachedSequence
 from bothways.errors import first_line, unwrap
 from bothways.inference.generate import GenerationRequest
-from bothways.inference.llm import LLM
 from bothways.layout.core import Layout
+from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.methods.batch import Batch
 from bothways.methods.registry import BUILT_IN, method_from_record

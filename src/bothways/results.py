@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column
 from rich.text import Text
 
-from bothways.report import comparison, html, inspection, terminal
+from bothways.report import comparison, corrections, html, inspection, terminal
 from bothways.report.text import duration, excerpts, figure, visible, without_future
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Fill:
     text: str
     gaps: list[str]
     logprob: float  # the natural log probability of the whole text
-    probability: float  # its share among the candidates that the search found
+    probability: float  # its share of the estimated total of all the fills that the gaps allow
     offsets: list[list[int]]  # the [start, end] of each gap's fill in `text`
 
 
@@ -150,6 +150,34 @@ class FillResult(Result):
     def __html__(self) -> Markup:
         rows = [(fill, excerpts(fill.text, fill.offsets, HTML_CONTEXT)) for fill in self.fills]
         return html.render("fills", rows, self.caveat)
+
+
+@dataclass(frozen=True)
+class Edit:
+    start: int  # in the input
+    end: int
+    was: str
+    now: str
+    probability: float
+    alternatives: list[Alternative]  # what else may have been meant there
+
+
+@dataclass(frozen=True)
+class CorrectResult(Result):
+    input: str
+    text: str  # with the edits made
+    edits: list[Edit]
+
+    @classmethod
+    def of(cls, text: str, edits: list[Edit]) -> "CorrectResult":
+        pieces = corrections.pieces(text, edits)
+        return cls(text, "".join(plain + (edit.now if edit else "") for plain, edit in pieces), edits)
+
+    def __rich__(self) -> RenderableType:
+        return corrections.marked(self.input, self.edits)
+
+    def __html__(self) -> Markup:
+        return html.render("corrections", corrections.pieces(self.input, self.edits))
 
 
 @dataclass(frozen=True)
@@ -297,6 +325,10 @@ class EvalResult(Result):
             if name not in self.metrics:
                 return ""
             share = self.metrics[name]
+            if name.startswith(
+                ("calibration", "right_when", "miss_rate_")
+            ):  # not a share of all the examples
+                return f"{share:.1%}"
             return f"{share:.1%} ± {100 * (share * (1 - share) / self.examples) ** 0.5:.1f}"
 
         table = terminal.new_table(

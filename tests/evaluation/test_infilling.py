@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import bothways
 from bothways.inference import fill
-from bothways.inference.template import Gap
+from bothways.inference.gaps import Gap
 
 
 @pytest.fixture

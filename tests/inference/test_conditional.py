@@ -14,7 +14,7 @@ from tiny_tokenizers import KINDS, byte_level
 import bothways
 from bothways.engine.queries import token_logprobs
 from bothways.inference.conditional import ConditionalDecoder
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.acgpt import ACGPT
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
@@ -160,7 +160,7 @@ def test_the_run_proposes_what_neither_the_left_nor_the_suffix_would(trained, mo
     monkeypatch.setattr("bothways.inference.candidates.Effort.beam", lambda *_: 2)
     monkeypatch.setattr("bothways.inference.candidates.Effort.wave", lambda *_: 0)
     before = [fill.gaps for fill in lm.fill(text).fills]
-    monkeypatch.setattr("bothways.inference.proposals.next_logprobs", sure)
+    monkeypatch.setattr("bothways.inference.hints.next_logprobs", sure)
     assert ["mug"] not in before
     assert ["mug"] in [fill.gaps for fill in lm.fill(text).fills]
 

@@ -21,7 +21,7 @@ from bothways.config import GenerateSettings
 from bothways.data.packing import Chunk
 from bothways.evaluation.likelihood import TeacherForcedRequest
 from bothways.inference.generate import GenerationRequest
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.block import Block
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.causal import Causal

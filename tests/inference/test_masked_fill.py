@@ -8,7 +8,7 @@ from tiny_tokenizers import wordpiece
 
 import bothways
 from bothways import BothwaysError
-from bothways.inference.masked_fill import TOKEN_PENALTY
+from bothways.inference.masked import TOKEN_PENALTY
 
 
 def chain(model, tokenizer, left, middle, right):

@@ -12,10 +12,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import bothways
-from bothways.inference.candidates import Effort, Search, Selector
-from bothways.inference.posterior import Posterior, relative_error
+from bothways.inference.candidates import Search, Selector
+from bothways.inference.gaps import character_gap
+from bothways.inference.refine import Posterior, relative_error
 from bothways.inference.search import search_gaps
-from bothways.inference.template import character_gap
+from bothways.inference.widths import Effort
 from bothways.model.tokenizer import FIM_SPELLINGS
 
 NAMES = 24
@@ -110,7 +111,7 @@ def test_gibbs_moves_find_what_the_beam_missed(small, monkeypatch):
     usual = Effort.beam
     monkeypatch.setattr(Effort, "beam", lambda own, gap, at: 2 if gap.min_words > 1 else usual(own, gap, at))
     monkeypatch.setattr(Effort, "wave", lambda *_: 0)
-    monkeypatch.setattr("bothways.inference.posterior.SURE_SHARE", 1.1)
+    monkeypatch.setattr("bothways.inference.refine.SURE_SHARE", 1.1)
     moved = best()
     monkeypatch.setattr(Posterior, "_gibbs_moves", lambda *_: [])
     gains = [after - before for after, before in zip(moved, best(), strict=True)]

@@ -2,7 +2,7 @@ import pytest
 from reference import posterior, strings
 
 import bothways
-from bothways.inference.candidates import Effort
+from bothways.inference.widths import Effort
 
 WORDS = strings("ab", 1, 8)
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bothways import BothwaysError
-from bothways.inference.template import parse_spans, parse_template
+from bothways.inference.markup import parse_spans, parse_template
 
 
 @pytest.mark.parametrize(

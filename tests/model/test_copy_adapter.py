@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import bothways
 from bothways.engine.queries import token_logprobs
 from bothways.engine.trie import ConditionalTrie
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.model.attention import AttentionMetadata, SequenceInput
 
 TOKENS, GIVEN, ASKED = [40, 41, 42, 43, 44, 45, 46], [0, 3, 6], [1, 2, 4, 5]

@@ -56,9 +56,9 @@ def test_weights_stay_narrow_if_only_those_fit(family, tmp_path, monkeypatch, st
 
 
 def test_only_generate_takes_the_fastest_precision(cli, monkeypatch, story):
-    monkeypatch.setattr("bothways.inference.llm.choose_dtype", lambda *_: torch.bfloat16)  # as on a GPU
+    monkeypatch.setattr("bothways.llm.choose_dtype", lambda *_: torch.bfloat16)  # as on a GPU
     used, real = [], load.load_model
-    monkeypatch.setattr("bothways.inference.llm.load_model", lambda *a: used.append(a[2]) or real(*a))
+    monkeypatch.setattr("bothways.llm.load_model", lambda *a: used.append(a[2]) or real(*a))
     cli("score", "a b", "--left-only")
     cli("fill", "a ___{b|c}")
     cli("eval", "perplexity", "--data", story, "--limit", 1)

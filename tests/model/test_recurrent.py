@@ -12,8 +12,8 @@ from bothways import Batch, Example
 from bothways.engine.queries import read_layouts
 from bothways.engine.reductions import stacked
 from bothways.engine.trie import ConditionalTrie
-from bothways.inference.llm import LLM
 from bothways.layout.builders import AnchoredCopies, tree_layout
+from bothways.llm import LLM
 from bothways.methods.acgpt import PaperCopies
 from bothways.methods.block import block_layout
 from bothways.model.attention import AttentionMetadata, SequenceInput

@@ -12,8 +12,8 @@ import bothways
 from bothways.engine.queries import layout_logprobs
 from bothways.engine.reductions import stacked
 from bothways.engine.trie import TokenTrie
-from bothways.inference.llm import LLM
 from bothways.layout.builders import causal_layout
+from bothways.llm import LLM
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.model.runner import ModelRunner
 from bothways.model.support import check_layout_support

@@ -25,7 +25,7 @@ from bothways.cli.commands import (
     serve,
     train,
 )
-from bothways.cli.inference import GAP_FORMS, fill, generate, score
+from bothways.cli.inference import GAP_FORMS, correct, fill, generate, score
 from bothways.cli.inspect import inspect
 from bothways.errors import BothwaysError, BothwaysWarning, first_line
 from bothways.report.text import visible
@@ -41,6 +41,7 @@ app = typer.Typer(
 )
 app.command(epilog=GAP_FORMS)(fill)
 app.command()(score)
+app.command()(correct)
 app.command()(generate)
 app.command()(train)
 app.command("eval")(evaluate)

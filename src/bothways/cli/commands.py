@@ -100,8 +100,8 @@ def evaluate(
     task: Annotated[
         str,
         Argument(
-            help="cloze, winogrande, code-infill, perplexity, conditionals, mauve, decoding, "
-            "spectrum, sudoku, stg, order, gsm8k, trip-planning or harness:NAME."
+            help="cloze, winogrande, code-infill, correction, perplexity, conditionals, mauve, "
+            "decoding, spectrum, sudoku, stg, order, gsm8k, trip-planning or harness:NAME."
         ),
     ],
     *,

@@ -1,4 +1,4 @@
-"""The commands `fill`, `score` and `generate`."""
+"""The commands `fill`, `score`, `correct` and `generate`."""
 
 import os
 import stat
@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
 from bothways.cli.flags import Given, ProposerName, with_flags
 from bothways.config import (
     FASTEST,
+    CorrectSettings,
     FileSettings,
     FillColumns,
     FillSettings,
@@ -27,18 +28,21 @@ from bothways.errors import BothwaysError
 
 if TYPE_CHECKING:
     from bothways.data.files import InputFile
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
     from bothways.tables.requests import TableTask
 
 GAP_FORMS = """\b
 ___                  any length, even part of a word
 ___{2}  ___{0,2}     that many words
 ___{5 chars}         that many characters
+___{6 letters}       only letters, or with digits only digits
+___{re:br[a-z]{4}}   what matches a regular expression
 ___{2,4 tokens}      that many tokens
 ___{line}            up to the end of the line
 ___{1,3 lines}       that many lines
 ___{sentence}        one whole sentence
-___{cat|dog}         one of these"""
+___{cat|dog}         one of these
+___{the|}            this word or none"""
 
 
 @with_flags
@@ -79,6 +83,34 @@ def score(
 
 
 @with_flags
+def correct(
+    text: Annotated[str | None, Argument(help="A damaged text, such as OCR or a draft with slips.")] = None,
+    *,
+    flags: Annotated[dict[str, Any], Given(CorrectSettings, only=["threshold"])],
+    keep: Annotated[Path | None, Option(help="A file of words never to change.")] = None,
+    pairs: Annotated[
+        Path | None, Option(help="Pages that you have corrected, in the columns damaged and true.")
+    ] = None,
+    files: FileSettings,
+    model: ModelSettings,
+) -> None:
+    """Find and mend the slips in a text, with no gaps marked."""
+    from bothways.tables.read import read_corrected_pairs, read_kept_words
+    from bothways.tables.requests import CorrectTable
+    from bothways.tables.write import DOCUMENT_FORMATS
+
+    for source in filter(None, (keep, pairs)):
+        if files.output is not None and _identity(source) == (_identity(files.output) or False):
+            raise BothwaysError(f"{files.output} is an input too", "write the results to another file")
+    settings = CorrectSettings(
+        **flags,
+        keep=read_kept_words(keep) if keep else (),
+        pairs=read_corrected_pairs(pairs) if pairs else (),
+    )
+    _process(CorrectTable(files.column, settings), text, files, model, more_formats=DOCUMENT_FORMATS)
+
+
+@with_flags
 def generate(
     text: Annotated[str | None, Argument(help="The text to continue. It may be empty.")] = None,
     *,
@@ -113,6 +145,7 @@ def _process(
     model: ModelSettings,
     proposer: str | None = None,
     shows_bar: bool = True,
+    more_formats: dict[str, str] | None = None,
 ) -> None:
     """Run the pipeline on what the flags name. Under a launcher, the other processes only work for it."""
     from bothways.cli.launcher import Launch
@@ -120,7 +153,7 @@ def _process(
     from bothways.report.progress import Reporter
     from bothways.tables.pipeline import Pipeline
     from bothways.tables.resume import OutputFile
-    from bothways.tables.write import writer_on
+    from bothways.tables.write import OUTPUT_FORMATS, writer_on
 
     launch = Launch()
     reporter = Reporter(quiet=launch.rank > 0)
@@ -134,7 +167,11 @@ def _process(
             return
         given, kind = _input(task, text, files), _printed_format(files)
         _refuse_overwriting(given, files.output)
-        file = None if files.output is None else OutputFile(files.output, files.resume)
+        file = (
+            None
+            if files.output is None
+            else OutputFile(files.output, files.resume, OUTPUT_FORMATS | (more_formats or {}))
+        )
         printer = None if kind is None else partial(writer_on, sys.stdout, kind, task, header=[])
         pipeline = Pipeline(task, load, reporter.say, reporter, launch.shared, shows_bar)
         pipeline.process(given, printer, file)

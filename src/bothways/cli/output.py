@@ -11,13 +11,13 @@ from bothways.report.text import json_line
 from bothways.results import Result
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 
 def load_engine(model: ModelSettings, reporter: Reporter | None = None, proposer: str | None = None) -> "LLM":
     reporter = reporter or Reporter()
     with reporter.waiting("starting PyTorch"):
-        from bothways.inference.llm import LLM
+        from bothways.llm import LLM
 
     engine = LLM.load(model.model, model.device, model.dtype, model.window)
     if (reason := engine.runner.layout_error) is not None and not engine.is_masked:

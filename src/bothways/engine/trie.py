@@ -35,12 +35,15 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     reduction: Reduction = LOGPROB  # what gives `own_logprob`, from its parent's distribution and `token`
 
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self, self.position + 1)
+        return self.children[token]
+
     def extend(self, tokens: Iterable[int]) -> "Node":
         node = self
         for token in tokens:
-            if token not in node.children:
-                node.children[token] = Node(token, node, node.position + 1)
-            node = node.children[token]
+            node = node.children.get(token) or node.child(token)
         return node
 
     def followed_by(self, sets: Reduction, number: int) -> "Node":

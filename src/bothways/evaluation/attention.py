@@ -11,7 +11,7 @@ from bothways.data.packing import windows
 from bothways.data.passages import Passage, SkipLog
 from bothways.errors import BothwaysError
 from bothways.graphs.graph import Graph
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.model.attention_shares import attention_shares
 from bothways.model.kernels import AttentionInputs

@@ -1,6 +1,6 @@
 """What evaluations share: a measurement, and the windows of a corpus that it is taken on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,9 +13,11 @@ from bothways.data.passages import SkipLog
 from bothways.errors import BothwaysError, first_line
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 T = TypeVar("T")
+
+SURE = 0.9
 
 
 @dataclass(frozen=True)
@@ -104,3 +106,14 @@ class Windows:
     def _cut(self, corpus: Corpus) -> Iterator[Chunk]:
         cut = windows(corpus.passages(), self._chat, self._length, corpus.skip_log, self._example_length)
         return (window for window in cut if window.prompt or len(window.tokens) >= self._shortest)
+
+
+def calibration(probabilities: Sequence[float], are_right: Sequence[bool]) -> dict[str, float]:
+    """The expected calibration error over ten bins, and how many answers are sure, and right among those."""
+    answers = list(zip(probabilities, are_right, strict=True))
+    excess = [0.0] * 10
+    for probability, is_right in answers:
+        excess[min(9, int(10 * probability))] += probability - is_right
+    sure = [is_right for probability, is_right in answers if probability >= SURE]
+    metrics = {"calibration_error": sum(map(abs, excess)) / len(answers), "sure": len(sure) / len(answers)}
+    return metrics | ({"right_when_sure": sum(sure) / len(sure)} if sure else {})

@@ -30,7 +30,7 @@ from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError, BothwaysWarning, attempt, first_line, suggest, unwrap
 from bothways.evaluation.base import Measurement, missing_for_task
 from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
-from bothways.inference.llm import LLM, longest_window
+from bothways.llm import LLM, longest_window
 from bothways.options import refuse_unknown
 from bothways.report.progress import Reporter
 

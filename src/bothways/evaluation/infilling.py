@@ -4,6 +4,7 @@ Each metric has a twin named left_..., from the same search with the text after 
 judges the search, and not the model: it is how often the true text is likelier than the best fill found.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -14,13 +15,14 @@ from bothways.config import DataName, FillSettings
 from bothways.data.rows import Row
 from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError
-from bothways.evaluation.base import Measurement, usable_rows
-from bothways.inference.template import Template, choice_gap, line_gap, parse_template
+from bothways.evaluation.base import Measurement, calibration, usable_rows
+from bothways.inference.gaps import Template, choice_gap, line_gap
+from bothways.inference.markup import parse_template
 from bothways.report.progress import Reporter
 from bothways.results import FillResult
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 MISS_RATE = "miss_rate"
 
@@ -30,6 +32,15 @@ class GapItem:
     template: Template  # with one gap
     answer: str
     place: str = ""
+
+    @property
+    def kind(self) -> str:
+        """What the gap has lost."""
+        before, after = self.template.literals
+        if " " in self.answer.strip():
+            return "across_words" if before[-1:].isalpha() or after[:1].isalpha() else "words"
+        kinds = {(False, False): "word", (False, True): "word_start", (True, True): "word_middle"}
+        return kinds.get((before[-1:].isalpha(), after[:1].isalpha()), "word_end")
 
 
 @dataclass(frozen=True)
@@ -64,14 +75,17 @@ class GapTask:
                 yield replace(item.template, literals=(item.template.literals[0], ""))
 
         settings = FillSettings(n=max(self.metrics.values()), effort=effort)
-        outcomes = map(_best_fills, fill_all(engine, templates(), settings))
+        outcomes = fill_all(engine, templates(), settings)
+        confidences: list[float] = []
         answered: list[tuple[GapItem, list[str], list[str]]] = []
         skipped: list[str] = []
         with reporter.progress(lambda: ("examples", len(answered) + len(skipped), len(items))):
             for item in items:
-                both, left = next(outcomes), next(outcomes)
+                result = next(outcomes)
+                both, left = _best_fills(result), _best_fills(next(outcomes))
                 if isinstance(both, list) and isinstance(left, list):
                     answered.append((item, both, left))
+                    confidences.append(result.fills[0].probability if isinstance(result, FillResult) else 0.0)
                 else:
                     skipped.append(f"{item.place}: {left if isinstance(both, list) else both}")
             if not answered:
@@ -81,11 +95,19 @@ class GapTask:
                 for at, side in enumerate(("", "left_"))
                 for name, depth in self.metrics.items()
             }
+            if self.counts_misses:
+                metrics |= calibration(confidences, [_is_among(item, both[:1]) for item, both, _ in answered])
             if self.counts_misses and not engine.is_masked:
                 wrong = [(item, both[:1]) for item, both, _ in answered if not _is_among(item, both[:1])]
                 misses, unjudged = _misses(engine, wrong)
-                metrics[MISS_RATE] = misses / max(1, len(answered) - len(unjudged))
-                skipped += unjudged
+                kinds = Counter(item.kind for item, *_ in answered)
+                kinds.subtract(item.kind for item, _ in unjudged)
+                metrics[MISS_RATE] = misses.total() / max(1, kinds.total())
+                if len(kinds) > 1:
+                    metrics |= {
+                        f"{MISS_RATE}_{kind}": misses[kind] / max(1, kinds[kind]) for kind in sorted(kinds)
+                    }
+                skipped += [problem for _, problem in unjudged]
         return Measurement(metrics, len(answered), skipped, settings={"effort": effort})
 
 
@@ -102,8 +124,10 @@ def _is_among(item: GapItem, fills: list[str]) -> bool:
     return item.answer.rstrip() in map(str.rstrip, fills)
 
 
-def _misses(engine: "LLM", wrong: list[tuple[GapItem, list[str]]]) -> tuple[int, list[str]]:
-    """Of these items, each with its best fill if it has one, how many have an answer that ranks higher.
+def _misses(
+    engine: "LLM", wrong: list[tuple[GapItem, list[str]]]
+) -> tuple[Counter[str], list[tuple[GapItem, str]]]:
+    """Of these items, each with its best fill if it has one, how many of each kind have a likelier answer.
 
     Also return what went wrong with any that could not be ranked.
     """
@@ -115,12 +139,12 @@ def _misses(engine: "LLM", wrong: list[tuple[GapItem, list[str]]]) -> tuple[int,
         return replace(item.template, gaps=(listed,))
 
     outcomes = engine.run(fill(engine, duel(*one), FillSettings(n=2)) for one in wrong)
-    misses, unjudged = 0, []
+    misses, unjudged = Counter[str](), []
     for (item, _), ranked in zip(wrong, map(_best_fills, outcomes), strict=True):
         if isinstance(ranked, BothwaysError):
-            unjudged.append(f"{item.place}, for {MISS_RATE} alone: {ranked}")
+            unjudged.append((item, f"{item.place}, for {MISS_RATE} alone: {ranked}"))
         else:
-            misses += ranked[:1] == [item.answer]
+            misses[item.kind] += ranked[:1] == [item.answer]
     return misses, unjudged
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from bothways import limits
 from bothways.engine.trie import Node
 from bothways.errors import BothwaysError
-from bothways.inference.template import UNDERSCORES, parse_spans, parse_template
+from bothways.inference.markup import UNDERSCORES, parse_spans, parse_template
 from bothways.layout.builders import AnchoredCopies, causal_layout, tree_layout
 from bothways.layout.core import NO_TARGET, ROOT, Layout
 from bothways.methods.acgpt import PaperCopies

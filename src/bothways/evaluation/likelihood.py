@@ -22,7 +22,7 @@ from bothways.evaluation.base import Measurement, Windows
 from bothways.evaluation.learnt import has_learnt
 from bothways.evaluation.mauve import mauve
 from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.acgpt import sample_blocks, sample_infill, sample_short_gaps, with_prompt
 from bothways.report.progress import Reporter
 

@@ -13,7 +13,7 @@ from bothways.data.packing import Chunk
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import unwrap
 from bothways.inference.conditional import ConditionalDecoder
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.acgpt import sample_infill, with_prompt
 from bothways.model.load import load_model
 from bothways.model.support import checked_runner

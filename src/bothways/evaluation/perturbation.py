@@ -16,8 +16,8 @@ from torch import Tensor
 from bothways import limits
 from bothways.config import PerturbationSettings
 from bothways.errors import BothwaysError
-from bothways.inference.llm import LLM
 from bothways.layout.core import Layout
+from bothways.llm import LLM
 from bothways.methods.sampler import Sampler
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.model.device import require_memory

@@ -22,7 +22,7 @@ from bothways.tasks.base import Problem, Task
 from bothways.tasks.registry import TASK_PREFIX, TaskData, task_of
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from bothways.config import (
     CHAT,
     DECODING,
     DEFAULT_EFFORT,
+    CorrectSettings,
     DataName,
     GenerateSettings,
     SearchSettings,
@@ -25,6 +26,7 @@ from bothways.config import (
 from bothways.data.corpus import Corpus
 from bothways.errors import BothwaysError, suggest
 from bothways.evaluation.base import Measurement, missing_for_task
+from bothways.evaluation.correction import CORRECTION, measure_correction, read_pairs
 from bothways.evaluation.infilling import GAP_TASKS, GapTask
 from bothways.evaluation.problems import measure_problems, measure_sudoku, read_problems, read_puzzles
 from bothways.evaluation.trips import TRIPS, measure_trips, read_trips
@@ -35,12 +37,12 @@ from bothways.tasks.base import Task
 from bothways.tasks.registry import TASK_PREFIX, TASKS, held_out, task_of
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 TEXT_TASKS = ("perplexity", "conditionals", "mauve", "decoding")
 HARNESS = "harness:"
 NEED_MATH = ("minerva_math", "leaderboard_math")
-TASK_NAMES = (*GAP_TASKS, *TEXT_TASKS, "spectrum", *TASKS, TRIPS, f"{HARNESS}NAME")
+TASK_NAMES = (*GAP_TASKS, CORRECTION, *TEXT_TASKS, "spectrum", *TASKS, TRIPS, f"{HARNESS}NAME")
 
 Paths = str | Path | Sequence[str | Path]
 Data = DataName | Path | Sequence[DataName | Path]
@@ -53,7 +55,7 @@ class Evaluation:
     measure: Measure
 
     def run(self, engine: "LLM", reporter: Reporter) -> EvalResult:
-        if self.task not in GAP_TASKS:
+        if self.task not in (*GAP_TASKS, CORRECTION):
             engine.runner.require_causal(f"be measured on {self.task}")
         measurement = self.measure(engine, reporter)
         circumstances = {
@@ -71,6 +73,8 @@ def options_of(task: str) -> list[str]:
     """The options that a task takes, besides its data, a limit and the effort."""
     if task in TEXT_TASKS:
         return [*TextTaskSettings.names(), *(DECODING if task == "decoding" else ())]
+    if task == CORRECTION:
+        return ["threshold"]
     if task == "spectrum":
         return SpectrumSettings.names()
     if task.startswith(HARNESS):
@@ -108,6 +112,8 @@ def prepare_evaluation(
         return Evaluation(
             task, _on_gaps(GAP_TASKS[task], source, limit, SearchSettings(effort=effort).effort)
         )
+    if task == CORRECTION:
+        return Evaluation(task, _on_pairs(source, limit, CorrectSettings(**options)))
     if task == TRIPS:
         return Evaluation(
             task, _on_trips(source, options.pop("column", None), limit, GenerateSettings(**options))
@@ -160,6 +166,13 @@ def _on_gradients(values: dict[str, Any]) -> Measure:
 def _on_gaps(task: GapTask, source: DataName | None, limit: int | None, effort: int) -> Measure:
     items, skipped = task.items(source, limit)
     return lambda engine, reporter: task.measure(engine, items, effort, reporter).on(source, limit, skipped)
+
+
+def _on_pairs(source: DataName | None, limit: int | None, settings: CorrectSettings) -> Measure:
+    pairs, skipped = read_pairs(source, limit)
+    return lambda engine, reporter: measure_correction(engine, pairs, settings, reporter).on(
+        source, limit, skipped
+    )
 
 
 def _on_puzzles(source: DataName, limit: int | None, settings: GenerateSettings) -> Measure:

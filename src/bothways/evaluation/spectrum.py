@@ -23,7 +23,7 @@ from bothways.data.packing import Chunk
 from bothways.engine.engine import example_of
 from bothways.errors import BothwaysError
 from bothways.evaluation.base import Windows
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.base import Objective
 from bothways.methods.batch import Batch
 from bothways.methods.losses import Term

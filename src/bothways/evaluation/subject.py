@@ -22,7 +22,7 @@ from bothways.runs import RunRecord, stored_record
 from bothways.tasks.registry import held_out
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
     from bothways.methods.base import Method
 
 
@@ -61,7 +61,7 @@ def spectrum_engine(
     """Load a model or make an untrained one. If a method is named, prepare the model as training would."""
     import torch
 
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
     from bothways.methods.registry import kind_of, method_record, prepare_model
     from bothways.model.device import choose_device
     from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer

@@ -20,7 +20,7 @@ from bothways.evaluation.problems import generate_responses, generation_metrics
 from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 TRIPS = "trip-planning"
 PROMPT_COLUMNS = ("prompt_5shot", "prompt_0shot", "prompt")

@@ -26,7 +26,7 @@ from bothways.runs import RunFolder, RunRecord, model_contents
 from bothways.training.job import read_job
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 FORMAT = 2
 RESULTS = "results.json"
@@ -172,7 +172,7 @@ def _check_data(plan: ComparisonPlan, done: int, out: Path) -> None:
 
 
 def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> RunResult:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
     from bothways.training.trainer import run_training, summarise_run
 
     model, device = entry.model, None

@@ -18,13 +18,17 @@ from bothways.engine.scheduler import Request
 from bothways.engine.trie import ConditionalTrie
 from bothways.inference.candidates import log_total
 from bothways.inference.context import around, continuing
-from bothways.inference.llm import LLM
-from bothways.inference.template import Template
+from bothways.inference.gaps import Template
+from bothways.llm import LLM
 from bothways.results import Fill, FillResult
 
 # Whether a token may go at an index, after the tokens chosen so far.
 Allows = Callable[[list[int], int, int], bool]
 NARROWEST_BEAM = 8
+NOT_CONDITIONAL = (
+    "--fast needs a model that conditions on later tokens",
+    "name a run of `bothways train acgpt`, or drop it",
+)
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,23 @@ half a character.
 """
 
 import codecs
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bothways.engine.trie import Node
 from bothways.inference.candidates import Candidate, Search
-from bothways.inference.template import Gap
+from bothways.inference.gaps import Gap, word_start
 from bothways.model.device import to_device
 from bothways.model.tokenizer import Tokenizer
 
 HEALED_CHARACTERS = 32
+UNLIMITED = 2**30
 
 
 @dataclass(eq=False)
@@ -34,11 +37,16 @@ class Hypothesis:
     fills: tuple[str, ...] = ()  # the finished fills that its last token completes
     may_grow: bool = True
     bonus: float = 0.0
+    runs_on: bool = False  # whether its last token may cover known letters of its word
+
+    @property
+    def priority(self) -> float:
+        return self.node.logprob + self.correction + self.bonus / max(1, self.used)
 
 
 class GapConstraint:
     def __init__(self, search: Search, gap: Gap, literal: str) -> None:
-        self.search, self.gap = search, gap
+        self.search, self.gap, self._literal = search, gap, literal
         self._following = literal[:HEALED_CHARACTERS].encode()
         self._at_the_edge: set[tuple[Candidate, Node]] = set()
 
@@ -75,7 +83,7 @@ class GapConstraint:
         is_open = may_grow(self.gap, text_bytes, self.gap.max_tokens - used)
         if not (fills or is_open):
             return None
-        node = hypothesis.node.extend([token])
+        node = hypothesis.node.child(token)
         if not text_bytes:  # the token only healed the prefix, which another hypothesis may have reached
             if (hypothesis.before, node) in self._at_the_edge:
                 return None
@@ -106,27 +114,50 @@ class GapConstraint:
         return Hypothesis(before, node, before.correction, b"", text.encode(), used, fills, is_open)
 
     def penalties(self, beam: list[Hypothesis], like: Tensor) -> Tensor | None:
-        """[beam, vocabulary]: -inf for tokens that are ruled out by their first bytes alone.
+        """[beam or 1, vocabulary]: -inf for tokens that their first bytes or their length rule out.
 
-        Most likely tokens begin with a space, so this saves examining them one by one where none may come.
+        Most likely tokens begin with a space and are long, so this saves examining them one by one.
         """
-        tokenizer = self.search.tokenizer
-        rules = [
-            (tokenizer.starting_with(one.healed), False)
-            if one.healed or self._allows_space(one)
-            else (tokenizer.starting_with(b" "), True)
-            for one in beam
-        ]
+        tokenizer, rules = self.search.tokenizer, list(map(self._rule, beam))
         distinct = {rule: number for number, rule in enumerate(dict.fromkeys(rules))}
-        if all(len(ranks) == tokenizer.size for ranks, _ in distinct):
+        if all(len(ranks) == tokenizer.size and longest == UNLIMITED for ranks, _, longest in distinct):
             return None
-        table = [(ranks.start, ranks.stop, is_banned) for ranks, is_banned in distinct]
-        start, stop, is_banned = to_device(table, like.device, torch.int32).split(1, dim=1)
-        order = _byte_ranks(tokenizer, like.shape[1], like.device)
-        penalties = torch.where(((start <= order) & (order < stop)) == is_banned, -torch.inf, 0.0)
+        table = [(ranks.start, ranks.stop, is_banned, longest) for ranks, is_banned, longest in distinct]
+        start, stop, is_banned, longest = to_device(table, like.device, torch.int32).split(1, dim=1)
+        order, lengths = _token_table(tokenizer, like.shape[1], like.device)
+        is_out = ((start <= order) & (order < stop)) == is_banned
+        if self.gap.max_characters is not None:
+            is_out |= lengths - self._most_covered(like) > longest
+        penalties = torch.where(is_out, -torch.inf, 0.0)
         if len(distinct) == 1:
             return penalties
         return penalties.index_select(0, to_device([distinct[rule] for rule in rules], like.device))
+
+    def known_letters(self, like: Tensor) -> Tensor | None:
+        """[vocabulary]: how many of the word's known letters each token may cover. None if there are none."""
+        tail = word_start(self._literal)
+        if not (tail or any(self.gap.inner)):
+            return None
+        return known_letters(self.search.tokenizer, tail, self.gap.inner, like.shape[1], like.device)
+
+    def _most_covered(self, like: Tensor) -> Tensor:
+        """[vocabulary]: how far each token may reach past the gap."""
+        return known_letters(
+            self.search.tokenizer, self._literal[:HEALED_CHARACTERS], (), like.shape[1], like.device
+        )
+
+    def _rule(self, hypothesis: Hypothesis) -> tuple[range, bool, int]:
+        """Some tokens in the order of their bytes, whether those are banned or the others, and a length."""
+        tokenizer, longest = self.search.tokenizer, UNLIMITED
+        if self.gap.max_characters is not None:
+            longest = (
+                self.gap.max_characters
+                + base_characters(hypothesis.healed)
+                - base_characters(hypothesis.text_bytes)
+            )
+        if hypothesis.healed or self._allows_space(hypothesis):
+            return tokenizer.starting_with(hypothesis.healed), False, longest
+        return tokenizer.starting_with(b" "), True, longest
 
     def _allows_space(self, hypothesis: Hypothesis) -> bool:
         spaced = hypothesis.text_bytes + b" "
@@ -147,10 +178,37 @@ def may_grow(gap: Gap, text_bytes: bytes, tokens_left: int) -> bool:
     return tokens_left > 0 and (gap.holds(text + "é") or gap.may_grow(text + "é", tokens_left - 1))
 
 
+@lru_cache(maxsize=64)
+def known_letters(
+    tokenizer: Tokenizer, tail: str, inner: tuple[str, ...], size: int, device: torch.device
+) -> Tensor:
+    """[vocabulary]: the longest start of `tail` that each token ends with, plus its inner letters."""
+    covered, ending = np.zeros(size, np.float32), tail.encode()
+    for end in range(1, len(ending) + 1):
+        covered[tokenizer.ending_with(ending[:end])] = len(ending[:end].decode(errors="replace"))
+    for letters in filter(None, inner):
+        covered[: tokenizer.size] += len(letters) * (
+            np.char.find(tokenizer.token_bytes, letters.encode()) >= 0
+        )
+    return torch.from_numpy(covered).to(device)
+
+
+def base_characters(piece: bytes) -> int:
+    """How many whole characters it has, without accents."""
+    if piece.isascii():
+        return len(piece)
+    return sum(
+        not unicodedata.category(character).startswith("M") for character in piece.decode(errors="ignore")
+    )
+
+
 @lru_cache(maxsize=4)
-def _byte_ranks(tokenizer: Tokenizer, size: int, device: torch.device) -> Tensor:
-    """Spare rows of the head have no bytes, like the tokens that come first."""
-    return torch.nn.functional.pad(tokenizer.byte_ranks, (0, size - tokenizer.size)).to(device)
+def _token_table(tokenizer: Tokenizer, size: int, device: torch.device) -> Tensor:
+    """[2, vocabulary]: ranks by bytes, and lengths. Spare rows of the head are like tokens with no bytes."""
+    table = torch.stack(
+        [tokenizer.byte_ranks, torch.tensor(list(map(base_characters, tokenizer.token_bytes)))]
+    )
+    return torch.nn.functional.pad(table, (0, size - tokenizer.size)).to(device)
 
 
 def whole_text(text_bytes: bytes) -> str:

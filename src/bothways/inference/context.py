@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
-from bothways.inference.candidates import Effort
-from bothways.inference.llm import LLM
-from bothways.inference.template import Gap, Template
+from bothways.inference.gaps import Gap, Template
+from bothways.inference.widths import Effort
+from bothways.llm import LLM
 
 LOCAL_CONTEXT = 1024  # tokens before a gap, when the whole text cannot be used anyway
 CHARACTERS_PER_TOKEN = 32  # an upper bound, to avoid tokenising more of a document than is needed

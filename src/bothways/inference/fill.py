@@ -1,4 +1,4 @@
-"""Filling a whole text: search each group of gaps, combine the groups, and score the results exactly."""
+"""Filling a whole text: search each group of gaps, combine the groups, and rescore the results exactly."""
 
 import heapq
 import math
@@ -12,14 +12,15 @@ from bothways.engine.scheduler import Request, failing
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
 from bothways.inference.boundaries import Boundary
-from bothways.inference.candidates import Effort, Fills, Search, Selector, log_total, seed_for
-from bothways.inference.conditional import fast_fill
+from bothways.inference.candidates import Fills, Search, Selector, log_total, seed_for
+from bothways.inference.conditional import NOT_CONDITIONAL, fast_fill
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, group_gaps, nothing_fits
-from bothways.inference.llm import LLM
-from bothways.inference.masked_fill import masked_fill
-from bothways.inference.posterior import Posterior
+from bothways.inference.gaps import Template, by_whole_words, split_fills
+from bothways.inference.masked import masked_fill
+from bothways.inference.refine import Posterior
 from bothways.inference.search import Finalist
-from bothways.inference.template import Template
+from bothways.inference.widths import Effort
+from bothways.llm import LLM
 from bothways.results import Fill, FillResult
 
 FEWEST_PARTICLES = 32
@@ -29,8 +30,25 @@ SMALLEST_TOLERANCE = 0.1  # of the sampler's relative error; a few draws have mo
 def fill(
     engine: LLM, template: Template, settings: FillSettings, suggested: Sequence[Fills] = ()
 ) -> Request[FillResult]:
-    if engine.is_masked:
-        return (yield from masked_fill(engine, template, settings))
+    """A suggestion has one fill for each gap of `by_whole_words`."""
+    words = by_whole_words(template)
+    result = (
+        yield from masked_fill(engine, words, settings)
+        if engine.is_masked
+        else _causal_fill(engine, words, settings, suggested)
+    )
+    if len(words.gaps) == len(template.gaps):
+        return result
+    fills = []
+    for found in result.fills:
+        gaps = split_fills(words, found.gaps)
+        fills.append(replace(found, gaps=gaps, offsets=template.render(gaps)[1]))
+    return replace(result, fills=fills)
+
+
+def _causal_fill(
+    engine: LLM, template: Template, settings: FillSettings, suggested: Sequence[Fills]
+) -> Request[FillResult]:
     seed = seed_for(template.source, settings.seed)
     if settings.fast and (result := (yield from fast_fill(engine, template, settings, seed))) is not None:
         return result
@@ -75,7 +93,7 @@ def _search_groups(
     selector = Selector(seed if settings.sample else None)
     effort = Effort(settings.effort, 1 if settings.sample else settings.n)
     if settings.sample and [gap.max_words for gap in template.gaps] == [1]:
-        effort = Effort(settings.effort, FEWEST_PARTICLES, is_thorough=True)
+        effort = Effort(settings.effort, FEWEST_PARTICLES, "total")
     engine.expected_tokens += len(template.gaps) * effort.usual_tokens * (4 if settings.sample else 1)
 
     best = [Finalist((), 0.0, 0.0)] * (settings.n if settings.sample else 1)
@@ -158,10 +176,7 @@ def fill_requests(
     engine: LLM, templates: Iterable[Template | BothwaysError], settings: FillSettings
 ) -> Iterator[Request[FillResult]]:
     if settings.fast and not engine.method.sees_ahead:
-        raise BothwaysError(
-            "--fast needs a model that conditions on later tokens",
-            "name a run of `bothways train acgpt`, or drop it",
-        )
+        raise BothwaysError(*NOT_CONDITIONAL)
     if settings.sample:
         engine.runner.require_causal("draw fills in proportion to their probability")
     proposals: Iterator[FillResult | BothwaysError | None] = repeat(None)
@@ -172,7 +187,11 @@ def fill_requests(
             )
         templates, copies = tee(templates)
         asked = FillSettings(n=Effort(settings.effort).suggestions, effort=settings.effort)
-        proposals = fill_all(engine.proposer, copies, asked)
+        proposals = fill_all(
+            engine.proposer,
+            (one if isinstance(one, BothwaysError) else by_whole_words(one) for one in copies),
+            asked,
+        )
 
     def request(
         template: Template | BothwaysError, proposed: FillResult | BothwaysError | None

@@ -18,7 +18,7 @@ from bothways.engine.scheduler import Request, failing
 from bothways.engine.sequence import CachedSequence, ExactSequence, StaleSequence
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.sampler import DecodeStep, Generation, Prediction
 from bothways.model.cpu import Packing

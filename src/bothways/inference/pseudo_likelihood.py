@@ -13,8 +13,8 @@ from bothways.engine.reductions import Read
 from bothways.engine.scheduler import Request
 from bothways.inference.boundaries import Boundary
 from bothways.inference.context import around
-from bothways.inference.llm import LLM
 from bothways.inference.surprisal import TokenMeasures, TokenScores
+from bothways.llm import LLM
 from bothways.model.masked import MaskedRunner
 
 

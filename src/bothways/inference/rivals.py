@@ -16,15 +16,16 @@ from bothways.config import FillSettings
 from bothways.engine.queries import token_logprobs
 from bothways.engine.scheduler import Request, gather
 from bothways.inference.boundaries import Boundary, first_token
-from bothways.inference.candidates import Effort, Search, Selector, seed_for
+from bothways.inference.candidates import Search, Selector, seed_for
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, around, beginning
-from bothways.inference.llm import LLM
-from bothways.inference.masked_fill import masked_fill
-from bothways.inference.posterior import Posterior, relative_error
+from bothways.inference.gaps import Gap, Template, character_gap, nonspace_gap, word_gap
+from bothways.inference.masked import masked_fill
+from bothways.inference.refine import Posterior, relative_error
 from bothways.inference.search import search_gaps
 from bothways.inference.surprisal import BITS
-from bothways.inference.template import Gap, Template, character_gap, nonspace_gap, word_gap
+from bothways.inference.widths import Effort
 from bothways.inference.words import Offsets, is_unspaced
+from bothways.llm import LLM
 from bothways.model.tokenizer import Encoding
 from bothways.results import Alternative
 
@@ -71,7 +72,7 @@ class Rivals:
         right, right_tokens = beginning(engine, self._text[end:], reach)
         left = self.context.ending_with(self._text[:start], max(length, gap.max_tokens) + right_tokens)
 
-        search = Search(engine, self.context.trie, left, replace(effort, is_thorough=True))
+        search = Search(engine, self.context.trie, left, replace(effort, purpose="total"))
         best = [one.fills for one in (yield from search_gaps(search, [gap], [right], [(actual,)]))]
         if (actual,) not in best:
             return TwoSided()

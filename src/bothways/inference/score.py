@@ -10,8 +10,7 @@ from bothways.config import FillSettings, ScoreSettings
 from bothways.engine.scheduler import Request, failing
 from bothways.errors import BothwaysError
 from bothways.inference.boundaries import first_token
-from bothways.inference.candidates import Effort
-from bothways.inference.llm import LLM
+from bothways.inference.conditional import NOT_CONDITIONAL
 from bothways.inference.pseudo_likelihood import masked_scores
 from bothways.inference.rivals import (
     Rivals,
@@ -22,7 +21,9 @@ from bothways.inference.rivals import (
     with_actual,
 )
 from bothways.inference.surprisal import TokenScores, left_scores
+from bothways.inference.widths import Effort
 from bothways.inference.words import Offsets, ScoreInput, word_offsets
+from bothways.llm import LLM
 from bothways.model.tokenizer import Encoding
 from bothways.results import Alternative, BothKind, Region, ScoreResult, Span, Word
 
@@ -69,11 +70,13 @@ class TextScorer:
     def _both_kind(self) -> BothKind | None:
         if self._engine.is_masked:
             return "pseudo_log_likelihood"
+        if self._settings.left_only:
+            return None
+        # A model that is no longer causal needs a forward pass of its own for each token of a search.
+        method = self._engine.method
         return (
-            None
-            if self._settings.left_only
-            else "given_length"
-            if self._engine.method.sees_ahead
+            "given_length"
+            if method.sees_ahead and (self._settings.fast or not method.stays_causal)
             else "estimate"
         )
 
@@ -247,6 +250,8 @@ def score_requests(
             raise BothwaysError(
                 "A masked model does not read from left to right", f"drop {flag}, or use a causal model"
             )
+    if settings.fast and not engine.method.sees_ahead:
+        raise BothwaysError(*NOT_CONDITIONAL)
     if not (settings.bos or engine.method.stays_causal):
         raise BothwaysError("This run needs its beginning-of-text token", "drop --no-bos")
     return (

@@ -16,7 +16,7 @@ from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import TokenTrie
 from bothways.inference.boundaries import BoundaryLogprob, boundaries_in
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.model.tokenizer import Encoding, Tokenizer
 
 BITS = 1 / math.log(2)

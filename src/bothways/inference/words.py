@@ -8,15 +8,12 @@ import regex
 from bothways import limits
 from bothways.config import Punctuation, ScoreSettings
 from bothways.errors import BothwaysError
-from bothways.inference.template import JOINER, UNDERSCORES, WORD, parse_spans
+from bothways.inference.gaps import JOINER, UNSEGMENTED, UNSPACED, WORD
+from bothways.inference.markup import UNDERSCORES, parse_spans
 from bothways.options import in_range
 
 Offsets = tuple[int, int]
 
-# These scripts put no spaces between words, so each of their characters gets a row.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
-# Nor do Thai, Lao, Khmer and Burmese. Their letters mean nothing alone, so a row is a phrase between spaces.
-UNSEGMENTED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}]"
 _SPACED_WORD = WORD.replace(r"\p{L}", rf"[\p{{L}}--{UNSPACED}]")
 WORD_RULES = {
     "attach": regex.compile(rf"\p{{P}}*+{UNSPACED}[\p{{P}}\p{{M}}]*|[\S--{UNSPACED}]+", regex.V1),

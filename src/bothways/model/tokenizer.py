@@ -1,6 +1,7 @@
 """A wrapper of a Hugging Face tokenizer: text to tokens with offsets, and each token to its bytes."""
 
 import json
+import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
@@ -65,6 +66,11 @@ class Tokenizer:
     def encode_many(self, texts: list[str]) -> list[Encoding]:
         """The same, on all the processor's cores."""
         return [*map(self._checked, self._backend.encode_batch(texts, add_special_tokens=False))]
+
+    def rarities(self, texts: list[str]) -> list[float]:
+        """Roughly each text's surprisal in nats with no context, as common tokens have low numbers."""
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [sum(math.log(100 + token) + 1 for token in one.ids) for one in encoded]
 
     def encode_rendered(self, text: str, restore: Mapping[int, int]) -> Encoding:
         """The output of a chat template, with its special tokens.
@@ -159,6 +165,17 @@ class Tokenizer:
         pieces = self._in_order[0]
         first = bisect_left(pieces, prefix)
         return range(first, bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)]))
+
+    def ending_with(self, suffix: bytes) -> list[int]:
+        """The tokens whose bytes end with these."""
+        (backward, tokens), prefix = self._backward, suffix[::-1]
+        first = bisect_left(backward, prefix)
+        return tokens[first : bisect_right(backward, prefix, first, key=lambda piece: piece[: len(prefix)])]
+
+    @cached_property
+    def _backward(self) -> tuple[list[bytes], list[int]]:
+        ordered = sorted((piece[::-1], token) for token, piece in enumerate(self.token_bytes))
+        return [piece for piece, _ in ordered], [token for _, token in ordered]
 
     @property
     def byte_ranks(self) -> Tensor:

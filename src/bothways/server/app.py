@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from bothways import __version__
 from bothways.config import DECODING
 from bothways.errors import BothwaysError
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.model.cpu import PASSES_WORTH_FP16
 from bothways.report import html
 from bothways.server.guard import Guard

@@ -2,24 +2,26 @@
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+import regex
 import torch
 from pydantic import AfterValidator, BaseModel, Field
 from torch import Tensor
 
 from bothways import limits
 from bothways.config import DEFAULT_EFFORT, FillSettings, GenerateSettings
-from bothways.engine.reductions import Read, Reduction
+from bothways.engine.reductions import Read, Reduction, best_first, stacked
 from bothways.engine.scheduler import Request
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
-from bothways.inference.fill import fill_requests
+from bothways.inference.fill import fill
+from bothways.inference.gaps import Gap, Template, free_gap, line_gap
 from bothways.inference.generate import GenerationRequest, SpecialTokens, require_room
-from bothways.inference.llm import LLM
-from bothways.inference.template import read_template
+from bothways.llm import LLM
 from bothways.model.tokenizer import FIM_SPELLINGS
 from bothways.server.routes import Seed, Stops
 
@@ -27,6 +29,10 @@ from bothways.server.routes import Seed, Stops
 PREFIX_CHARACTERS = 2_000
 SUFFIX_CHARACTERS = 300
 SMALLEST_TOP_P = 0.001
+NAME = re.compile(r"(?<![\w.])[^\W\d]\w+")
+SUGGESTED_NAMES = 6
+REPEATED_LINES = 3
+UNFINISHED_END = re.compile(r"\s*(\w+|[-+*/<>=!&|:.]+)?$")  # a name or an operator that may go on
 
 
 def lowered_to(limit: int) -> AfterValidator:
@@ -187,6 +193,8 @@ class Cursor:
         settings = GenerateSettings(
             max_tokens=min(settings.max_tokens, limits.SERVED_GAP_TOKENS), stop=settings.stop
         )
+        # A fill never holds a line break, and a model would take a lone CR for part of the line.
+        prefix, suffix, extra = (text.replace("\r\n", "\n") for text in (prefix, suffix, extra))
         before = stable_tail(extra, PREFIX_CHARACTERS // 2) + stable_tail(prefix, PREFIX_CHARACTERS)
         return cls(before, suffix[:SUFFIX_CHARACTERS] or "\n", settings, indent)
 
@@ -203,36 +211,94 @@ class Cursor:
         return None
 
     def fills(self, engine: LLM, n: int, effort: int) -> Request[list[Choice]]:
-        """At the end of a line, the gap is the rest of that line."""
         settings = FillSettings(n=n, effort=effort, max_tokens=self.settings.max_tokens)
-        gap = "___{line}" if self.suffix[0] in "\r\n" else "___"
-        [request] = fill_requests(engine, [read_template(gap, settings, self.prefix, self.suffix)], settings)
-        return [self._choice(engine, fill.gaps[0]) for fill in (yield from request).fills]
+        template = Template(f"{self.prefix}___{self.suffix}", (self.prefix, self.suffix), (self._gap(),))
+        # The search proposes from the first few tokens of the suffix, and a name may be used long after.
+        names = dict.fromkeys(NAME.findall(self.suffix)) if self._line.endswith(tuple(" .(")) else {}
+        suggested = [(name,) for name in names if name not in self.prefix][:SUGGESTED_NAMES]
+        result = yield from fill(engine, template, settings, suggested)
+        return [self._choice(engine, found.gaps[0]) for found in result.fills]
 
-    def prefill(self, engine: LLM) -> Request[tuple[int, int]]:
+    def prefill(self, engine: LLM, with_draft: bool = False) -> Request[tuple[int, int]]:
         """Put the prefix into the KV pool, with its scores. Return its tokens, and how many were there."""
         tokens = engine.tokenizer.encode(self.prefix).tokens
         if engine.is_masked or not engine.method.stays_causal or len(tokens) >= engine.window:
             return len(tokens), 0
         trie, cached = engine.new_trie(), engine.scheduler.pool.cached([engine.tokenizer.bos, *tokens])
         trie.score([trie.root.extend(tokens)])
+        if with_draft:
+            trie.rows([trie.root.extend(self._draft_prompt(engine).tokens)])
         yield [trie]
         return len(tokens), max(0, cached - 1)
 
     def draft(self, engine: LLM, send: Callable[[Choice], None]) -> Request[None]:
-        """The greedy rest of the line, sent as it grows. It ends where it meets the suffix."""
-        stem, following = self.prefix.rstrip(" \t"), self.suffix.partition("\n")[0].strip()[:1]
-        spaces = self.prefix[len(stem) :]  # they belong to the next token
-        tokens = engine.tokenizer.encode(stem).tokens[-max(1, engine.window - 2 - self.settings.max_tokens) :]
-        settings = self.settings.replace(stop=(*self.settings.stop, "\n", *following))
+        """The greedy rest of the line, sent in whole pieces of code. It ends where it meets the suffix."""
+        prompt, start = yield from self._healed(engine, self._draft_prompt(engine))
+        following = self.suffix.partition("\n")[0].strip()[:1]
+        settings = self.settings.replace(stop=(*self.settings.stop, "\n", "\r", *following))
+
+        def fitted(text: str) -> str:
+            whole = start + text
+            return whole.removeprefix(self._space) if whole.startswith(self._space) else whole.lstrip()
 
         def watch(text: str) -> None:
-            if text := text.removeprefix(spaces) if text.startswith(spaces) else text.lstrip(" \t"):
-                send(self._choice(engine, text, "length"))
+            send(self._choice(engine, UNFINISHED_END.sub("", fitted(text)), "length"))
 
-        yield from continuation(
-            engine, Prompt(stem, tokens, SpecialTokens.of_text(engine)), settings, 0, watch
+        choice = yield from continuation(engine, prompt, settings, 0, watch)
+        if choice.finish != "length":
+            send(self._choice(engine, fitted(choice.text).rstrip()))
+
+    @property
+    def _line(self) -> str:
+        return self.prefix.rpartition("\n")[2]
+
+    @property
+    def _space(self) -> str:
+        """The white space before the cursor, which belongs to the next token. So may a line break."""
+        if self._line.strip():
+            return self._line[len(self._line.rstrip()) :]
+        return self.prefix[-len(self._line) - 1 :]
+
+    @property
+    def _indent(self) -> str:
+        """What the file is indented with."""
+        indents = Counter(re.findall(r"(?m)^([ \t])[ \t]*\S", self.prefix + self.suffix))
+        return indents.most_common(1)[0][0] if indents else " \t"
+
+    def _healed(self, engine: LLM, prompt: Prompt) -> Request[tuple[Prompt, str]]:
+        """At a line's start, the prompt with the likeliest token that begins a line, and its text."""
+        if not self._space.startswith("\n"):
+            return prompt, ""
+        trie, pieces = engine.new_trie(), engine.tokenizer.token_bytes
+        rows = trie.rows([trie.root.extend(prompt.tokens)])
+        yield [trie]
+        opening = re.compile(f"\n[{self._indent}]*".encode())
+        for token, _ in best_first(stacked(list(rows.values())))[0]:
+            if token < len(pieces) and opening.fullmatch(pieces[token]):
+                return replace(prompt, tokens=[*prompt.tokens, token]), pieces[token].decode()
+        return prompt, ""
+
+    def _gap(self) -> Gap:
+        """At the end of a line, the rest of it. A line that has begun may already be complete."""
+        if self.suffix[0] not in "\r\n":
+            return free_gap(self.settings.max_tokens)
+        gap = line_gap(self.settings.max_tokens, low=0 if self._line.strip() else 1)
+        return (
+            gap
+            if self._line.strip()
+            else replace(gap, pattern=regex.compile(rf"[{self._indent}]*\S[^\r\n]*"))
         )
+
+    def _draft_prompt(self, engine: LLM) -> Prompt:
+        """The prefix, then the lines after the cursor, and then its own few lines again."""
+        text, later = self.prefix, self.suffix.partition("\n")[2].rpartition("\n")[0]
+        if later.strip():
+            above = self.prefix.removesuffix(self._line)
+            repeated = "".join(above.splitlines(keepends=True)[-REPEATED_LINES:])
+            text = f"{above}{later}\n\n{repeated}{self._line}"
+        stem = text.removesuffix(self._space)
+        tokens = engine.tokenizer.encode(stem).tokens[-max(1, engine.window - 2 - self.settings.max_tokens) :]
+        return Prompt(stem, tokens, SpecialTokens.of_text(engine))
 
     def _choice(self, engine: LLM, text: str, finish: str = "end") -> Choice:
         cut = _first_stop(text, self.settings.stop, self.indent)

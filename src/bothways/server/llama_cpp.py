@@ -70,10 +70,10 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
 
     def filling(body: LlamaBody, cursor: Cursor, send: Send) -> Request[None]:
         """Under a deadline it sends better and better fills: a greedy draft, then ever wider searches."""
-        send(Prefilled(*(yield from cursor.prefill(engine))))
+        is_hurried = body.t_max_predict_ms > 0
+        send(Prefilled(*(yield from cursor.prefill(engine, with_draft=is_hurried))))
         if not body.n_predict:
             return
-        is_hurried = body.t_max_predict_ms > 0
         if is_hurried and not engine.is_masked:
             yield from cursor.draft(engine, send)
         for effort in sorted({1 if is_hurried else body.effort, body.effort}):
@@ -105,8 +105,7 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
             deadline = prefilled.at + body.t_max_predict_ms / 1000 if body.t_max_predict_ms > 0 else None
             with suppress(StopAsyncIteration, TimeoutError):
                 while True:
-                    # An empty reply helps nobody, so the first piece is always waited for.
-                    left = None if deadline is None or not choice.text else deadline - time.perf_counter()
+                    left = None if deadline is None else deadline - time.perf_counter()
                     async with asyncio.timeout(left):
                         choice = await anext(events)
                     if body.stream and only_grows and choice.text[sent:]:

@@ -18,7 +18,7 @@ from bothways.data.conversation import read_conversation, read_messages
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
 from bothways.inference.generate import SpecialTokens, require_room
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.server.completions import (
     Choice,
     Cursor,

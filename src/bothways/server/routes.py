@@ -1,4 +1,4 @@
-"""/fill, /score and /generate. Their request bodies are the commands' options, with lower limits."""
+"""/fill, /score, /correct and /generate. Their bodies are the commands' options, with lower limits."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,16 +7,17 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from bothways import limits
-from bothways.config import FillSettings, GenerateSettings, ScoreSettings
+from bothways.config import CorrectSettings, FillSettings, GenerateSettings, ScoreSettings
 from bothways.engine.scheduler import Request
 from bothways.errors import BothwaysError
+from bothways.inference.correct import correct
 from bothways.inference.fill import fill_requests
 from bothways.inference.generate import generate_requests
+from bothways.inference.markup import read_template
 from bothways.inference.score import score_requests
-from bothways.inference.template import read_template
 from bothways.inference.words import ScoreInput, read_regions, read_score_input, word_offsets
 from bothways.options import Settings
-from bothways.results import FillResult, GenerateResult, ScoreResult
+from bothways.results import CorrectResult, FillResult, GenerateResult, ScoreResult
 from bothways.server.replies import answer
 from bothways.server.worker import Send, Worker
 
@@ -64,6 +65,11 @@ ServedFill = body_for(
     max_tokens=Annotated[int, Field(ge=1, le=limits.SERVED_GAP_TOKENS)] | None,
 )
 ServedScore = body_for(ScoreSettings, effort=ServedEffort, next=ServedList, alternatives=ServedList)
+ServedCorrect = body_for(
+    CorrectSettings,
+    keep=Annotated[list[Marker], Field(max_length=limits.SERVED_REGIONS)],
+    pairs=Annotated[list[tuple[ServedText, ServedText]], Field(max_length=limits.SERVED_PAIRS)],
+)
 ServedGenerate = body_for(
     GenerateSettings,
     max_tokens=ServedTokens,
@@ -109,6 +115,12 @@ class ScoreBody(ServedScore):  # type: ignore[misc, valid-type]
                 "The regions say what is scored", "drop target, position, spans_only and punctuation"
             )
         return read_regions(self.regions, self.join, self.context)
+
+
+class CorrectBody(ServedCorrect):  # type: ignore[misc, valid-type]
+    model_config = example(text="It was a dark aud stormy night.")
+
+    text: ServedText
 
 
 class GenerateBody(ServedGenerate):  # type: ignore[misc, valid-type]
@@ -157,6 +169,16 @@ def command_routes(worker: Worker) -> APIRouter:
                 {"regions": [one.to_dict() for one in result.regions(body.regions)]} if body.regions else {}
             )
             send(result.to_dict() | regions)
+
+        return await answer(client, worker.results(client, work))
+
+    @router.post("/correct", response_model=CorrectResult)
+    async def correct_text(body: CorrectBody, client: HttpRequest) -> Response:
+        """The text with its slips mended, and each edit with its probability."""
+        settings, text = CorrectSettings.picked_from(dict(body)), limits.check_text(body.text)
+
+        def work(send: Send) -> Request[None]:
+            send((yield from correct(engine, text, settings)).to_dict())
 
         return await answer(client, worker.results(client, work))
 

@@ -14,7 +14,7 @@ from fastapi import Request as HttpRequest
 from bothways import limits
 from bothways.engine.fairness import FairShares
 from bothways.engine.scheduler import Handle, Mode, Request
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Request[None]]

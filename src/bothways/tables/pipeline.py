@@ -18,7 +18,7 @@ from bothways.tables.resume import OutputFile
 from bothways.tables.write import Writer
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
 Run = Callable[[Sequence[Item]], Iterator[Outcome]]
 
@@ -44,6 +44,10 @@ class Pipeline:
             items, expected = self._items(table)
             fingerprint = Fingerprint(self.task.options)
             if file is not None:
+                if file.holds_one_text and not table.is_single:
+                    raise BothwaysError(
+                        f"{file.path.name} holds one text, and the input has rows", "write .jsonl or .csv"
+                    )
                 stack.enter_context(file.locked())
                 file.require_same(fingerprint)
                 items = self._unfinished(file, iter(items))

@@ -9,10 +9,13 @@ from queue import Queue
 from threading import Thread
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from bothways.config import PAIR_COLUMNS
 from bothways.data.files import InputFile, open_rows
 from bothways.data.rows import Row
 from bothways.data.sources import frame_rows
-from bothways.errors import BothwaysError
+from bothways.data.text import TextFile
+from bothways.errors import BothwaysError, attempt, unwrap
+from bothways.tables.requests import pair_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,6 +35,7 @@ class Table:
     count: int | None  # if it is known before they are read
     is_single: bool = False  # one text and no table, so that its failure is the whole command's
     is_ragged: bool = False
+    name: str = "text"
 
 
 @contextmanager
@@ -47,7 +51,7 @@ def open_table(given: Input, columns: Sequence[str]) -> Iterator[Table]:
                 raise BothwaysError("The input has a header and no rows", "add some")
             is_single = source.format == "text" and not given.by_line
             count = 1 if is_single else _counted(given)
-            yield Table(chain([first], source.rows), count, is_single, first.is_ragged)
+            yield Table(chain([first], source.rows), count, is_single, first.is_ragged, given.path)
 
 
 def _counted(file: InputFile) -> int | None:
@@ -88,3 +92,21 @@ def batches(rows: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[
             return
         if isinstance(entry, Exception):
             raise entry
+
+
+def read_kept_words(path: str | Path) -> tuple[str, ...]:
+    """Any white space divides them."""
+    with TextFile(str(Path(path).expanduser())) as file:
+        words = [word for line in file for word in line.split()]
+    if not words:
+        raise BothwaysError(f"{path} has no words", "write one on each line, or drop --keep")
+    return tuple(word.strip(",;") or word for word in words)
+
+
+def read_corrected_pairs(path: str | Path) -> tuple[tuple[str, str], ...]:
+    with open_table(InputFile(str(Path(path).expanduser()), PAIR_COLUMNS), PAIR_COLUMNS) as table:
+        pairs = {row.place: attempt(pair_in, row) for row in table.rows}
+    for place, pair in pairs.items():
+        if isinstance(pair, BothwaysError):
+            raise BothwaysError(f"In {path}, {place}: {pair}")
+    return tuple(map(unwrap, pairs.values()))

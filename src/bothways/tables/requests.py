@@ -13,21 +13,30 @@ from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 from bothways import limits
-from bothways.config import FillColumns, FillSettings, GenerateSettings, ScoreColumns, ScoreSettings
+from bothways.config import (
+    PAIR_COLUMNS,
+    CorrectSettings,
+    FillColumns,
+    FillSettings,
+    GenerateSettings,
+    ScoreColumns,
+    ScoreSettings,
+)
 from bothways.data import chat
 from bothways.data.conversation import CHAT_COLUMNS, Conversation, read_conversation, read_messages
 from bothways.data.rows import Row, find_column
 from bothways.errors import BothwaysError, attempt
 from bothways.fingerprint import digest
-from bothways.inference.template import Template, read_template
+from bothways.inference.gaps import Template
+from bothways.inference.markup import read_template
 from bothways.inference.words import ScoreInput, is_one_word, read_regions, read_score_input
 from bothways.options import Settings
-from bothways.results import FillResult, GenerateResult, RegionResult, ScoreResult
+from bothways.results import CorrectResult, FillResult, GenerateResult, RegionResult, ScoreResult
 
 if TYPE_CHECKING:
-    from bothways.inference.llm import LLM
+    from bothways.llm import LLM
 
-Outcome = FillResult | ScoreResult | RegionResult | GenerateResult | BothwaysError
+Outcome = CorrectResult | FillResult | ScoreResult | RegionResult | GenerateResult | BothwaysError
 Line = dict[str, Any]
 Warn = Callable[[str], None]
 
@@ -119,12 +128,14 @@ class TableTask(ABC):
     def lines(self, record: Record) -> Iterator[Line]:
         """A record in long format, without the row's other fields."""
         outcome = record.outcome
-        is_repeated = isinstance(outcome, ScoreResult) and len(record.input) > LONGEST_REPEATED_INPUT
+        is_repeated = (
+            isinstance(outcome, ScoreResult | CorrectResult) and len(record.input) > LONGEST_REPEATED_INPUT
+        )
         shared: Line = {"item": record.row.number, "input": "" if is_repeated else record.input}
         if isinstance(outcome, BothwaysError):
             lines: Iterable[Line] = [{"error": str(outcome)}]
         else:
-            lines, shared["windowed"] = self._lines(outcome), outcome.windowed
+            lines, shared["windowed"] = self._lines(outcome), getattr(outcome, "windowed", None)
         return (shared | record.column_field | line for line in lines)
 
     def echoed(self, text: str) -> str:
@@ -174,6 +185,37 @@ class FillTable(TableTask):
         for rank, fill in enumerate(result.fills, 1):
             gaps = fill.gaps[0] if len(fill.gaps) == 1 else fill.gaps
             yield asdict(fill) | {"rank": rank, "gaps": gaps, "logprob_kind": result.logprob_kind}
+
+
+@dataclass(frozen=True)
+class CorrectTable(TableTask):
+    settings: CorrectSettings
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {name: digest(getattr(self.settings, name)) for name in ("keep", "pairs")}
+
+    def _headings(self) -> list[str]:
+        return ["text", "start", "end", "was", "now", "probability", "alternatives", "error"]
+
+    def read(self, item: Item) -> str:
+        return limits.check_text(item.rows[0].text(item.column))
+
+    def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:
+        from bothways.inference.correct import correct_all
+
+        return correct_all(engine, inputs, self.settings)
+
+    def _lines(self, result: CorrectResult) -> Iterator[Line]:
+        """A line for each edit, or one for a text that has none. A long text stands only in the first."""
+        for number, edit in enumerate(list(map(asdict, result.edits)) or [{}]):
+            is_repeated = number > 0 and len(result.text) > LONGEST_REPEATED_INPUT
+            yield edit | {"text": "" if is_repeated else result.text}
+
+
+def pair_in(row: Row) -> tuple[str, str]:
+    damaged, true = (limits.check_text(row.text(column)) for column in PAIR_COLUMNS)
+    return damaged, true
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
@@ -26,7 +26,7 @@ from bothways.fingerprint import Fingerprint
 from bothways.report.text import inert
 from bothways.tables.read import Table
 from bothways.tables.requests import LONGEST_REPEATED_INPUT, Record, TableTask
-from bothways.tables.write import DELIMITERS, OUTPUT_FORMATS, PACKERS, Writer, writer_on
+from bothways.tables.write import DELIMITERS, DOCUMENT_FORMATS, OUTPUT_FORMATS, PACKERS, Writer, writer_on
 
 FORMAT = 2
 START_AGAIN = "drop --resume to start again, or name another --output"
@@ -50,8 +50,10 @@ class OutputFile:
     A workbook or a Parquet file cannot grow row by row, so its lines gather in a JSONL file until then.
     """
 
-    def __init__(self, path: Path, resumes: bool = False) -> None:
-        self.kind, self._resumes = output_format(path), resumes
+    def __init__(
+        self, path: Path, resumes: bool = False, formats: Mapping[str, str] = OUTPUT_FORMATS
+    ) -> None:
+        self.kind, self._resumes = output_format(path, formats), resumes
         self.path = path.resolve()  # through a link, so that the link survives
         self._is_packed, self._is_gzipped = self.kind in PACKERS, path.suffix.lower() == ".gz"
         self._growing = self.path.with_name(f"{self.path.name}.jsonl") if self._is_packed else self.path
@@ -63,8 +65,12 @@ class OutputFile:
             )
 
     @property
+    def holds_one_text(self) -> bool:
+        return self.kind in DOCUMENT_FORMATS.values()
+
+    @property
     def can_resume(self) -> bool:
-        return self.kind != "html"
+        return self.kind != "html" and not self.holds_one_text
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -126,7 +132,10 @@ class OutputFile:
 
     def _read_latest(self) -> None:
         if not self.can_resume:
-            raise BothwaysError("A page cannot be resumed", "write .jsonl, .csv or .tsv")
+            raise BothwaysError(
+                f"{'A page' if self.kind == 'html' else 'One text'} cannot be resumed",
+                "write .jsonl, .csv or .tsv",
+            )
         stem, ending = _split(self._growing)
         names = re.compile(rf"{re.escape(stem)}(\.partial\d*)?{re.escape(ending)}")
         written = [path for path in self.path.parent.iterdir() if names.fullmatch(path.name)]
@@ -244,12 +253,13 @@ class Tally(Writer):
         self._writer.close()
 
 
-def output_format(path: Path) -> str:
-    kind = OUTPUT_FORMATS.get(extension(path.name))
+def output_format(path: Path, formats: Mapping[str, str] = OUTPUT_FORMATS) -> str:
+    kind = formats.get(extension(path.name))
     if kind is None:
+        own = ".txt, .diff, " if ".diff" in formats else ""
         raise BothwaysError(
             f"Cannot tell a format from {path}",
-            "end its name with .jsonl, .csv, .tsv, .xlsx, .parquet or .html",
+            f"end its name with {own}.jsonl, .csv, .tsv, .xlsx, .parquet or .html",
         )
     if kind in PACKERS and path.suffix.lower() == ".gz":
         raise BothwaysError(f"A .{kind} file is compressed already", "drop .gz from its name")

@@ -15,8 +15,9 @@ from rich.text import Text
 
 from bothways.errors import BothwaysError
 from bothways.report import html
+from bothways.report.corrections import unified_diff
 from bothways.report.text import inert, json_line, visible
-from bothways.results import GenerateResult
+from bothways.results import CorrectResult, GenerateResult
 from bothways.tables.read import Table
 from bothways.tables.requests import Line, Record, ScoreTable, TableTask, renamed
 
@@ -28,6 +29,7 @@ OUTPUT_FORMATS = {
     **dict.fromkeys((".html", ".htm"), "html"),
     **{f".{kind}": kind for kind in ("csv", "tsv", "xlsx", "parquet")},
 }
+DOCUMENT_FORMATS = {".txt": "text", ".md": "text", ".diff": "diff", ".patch": "diff"}  # of one corrected text
 DELIMITERS = {"csv": ",", "tsv": "\t"}
 SHEET_ROWS, CELL_CHARACTERS = 1_048_576, 32_767  # Excel's limits
 # What XML cannot hold or would change, and the start of any text that looks like the escape for it.
@@ -132,9 +134,24 @@ class TableWriter(Writer):
         if self._has_headings:
             fields = "".join(f"  {name}: {str(value)[:40]}" for name, value in _shown_fields(record).items())
             self._console.print(Text(visible(f"row {record.row.number}{fields}"), "bold"))
-        self._console.print(record.outcome, soft_wrap=isinstance(record.outcome, GenerateResult))
+        self._console.print(
+            record.outcome, soft_wrap=isinstance(record.outcome, GenerateResult | CorrectResult)
+        )
         if self._has_headings:
             self._console.line()
+
+
+class DocumentWriter(Writer):
+    """A corrected text as it is, or with a name as a diff."""
+
+    def __init__(self, stream: TextIO, name: str | None) -> None:
+        super().__init__(stream)
+        self._name = name
+
+    def write(self, record: Record) -> None:
+        assert isinstance(record.outcome, CorrectResult)
+        before, after = record.outcome.input, record.outcome.text
+        self.stream.writelines([after] if self._name is None else unified_diff(before, after, self._name))
 
 
 class FrameWriter(Writer):
@@ -179,6 +196,8 @@ def writer_on(stream: TextIO, kind: str, task: TableTask, table: Table, header: 
         return CsvWriter(stream, task, DELIMITERS[kind], table.is_ragged, header)
     if kind in PACKERS:
         return StagingWriter(stream, task, kind)
+    if kind in DOCUMENT_FORMATS.values():
+        return DocumentWriter(stream, table.name if kind == "diff" else None)
     if kind == "html":
         return HtmlWriter(stream, has_legend=isinstance(task, ScoreTable))
     return JsonWriter(stream) if kind == "json" else TableWriter(stream, has_headings=not table.is_single)

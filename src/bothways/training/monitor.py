@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.methods.base import Objective
 from bothways.model.runner import ModelRunner
 from bothways.report.progress import Reporter

@@ -12,7 +12,7 @@ from bothways.errors import unwrap
 from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.candidates import seed_for
 from bothways.inference.generate import GenerationRequest, run_generations
-from bothways.inference.llm import LLM
+from bothways.llm import LLM
 from bothways.model.device import FOUR_BIT
 from bothways.report.progress import Reporter
 from bothways.runs import model_contents

@@ -1,4 +1,4 @@
-"""The best fills of a group of gaps, and weighted samples of all of them.
+"""The third stage of a search: refining the best fills of a group of gaps, and sampling all the others.
 
 A beam search from the left comes first. Other sources then suggest fills that it missed, and the model
 rescores those. For samples, the best fills keep their exact weights, and importance sampling covers the rest.
@@ -12,9 +12,10 @@ import regex
 
 from bothways.engine.scheduler import Request, gather
 from bothways.inference.boundaries import Boundary
-from bothways.inference.candidates import Candidate, Effort, Fills, Search, Selector, log_total
+from bothways.inference.candidates import Candidate, Fills, Search, Selector, log_total
+from bothways.inference.gaps import WORD, Gap, attach, word_gap
 from bothways.inference.search import Finalist, finalist_of, search_gaps
-from bothways.inference.template import WORD, Gap, attach, word_gap
+from bothways.inference.widths import Effort
 
 MOST_MOVED_WORDS = 4  # longer fills are too many for one word at a time to mend
 MOVED_FILLS = (4, 1)  # how many of the best fills get Gibbs moves, in each round
@@ -38,7 +39,9 @@ class Posterior:
         found = yield from self._with(found, [*suggested, *middles])
         tried: set[Place] = set()
         for count in MOVED_FILLS:
-            if not found or found[0].probability >= SURE_SHARE:
+            if not found or found[0].weight - log_total([one.weight for one in found]) >= math.log(
+                SURE_SHARE
+            ):
                 break
             moved = yield from gather(
                 [move for one in found[:count] for move in self._gibbs_moves(one.fills, tried)]
@@ -57,7 +60,7 @@ class Posterior:
         exact = dict.fromkeys(pinned)
         for extra in range(SAMPLING_ROUNDS):
             sampler = self.search.sampling(
-                replace(effort, level=effort.level + extra, is_sampling=True), selector
+                replace(effort, level=effort.level + extra, purpose="sample"), selector
             )
             particles = yield from search_gaps(sampler, self.gaps, self.literals, exact)
             if relative_error(particles) <= tolerance:

@@ -1,4 +1,4 @@
-r"""Proposals from the text after a gap. They decide what a search tries, and are no part of any score.
+r"""Hints from the text after a gap. They decide what a search tries, and are no part of any score.
 
 The prefix alone proposes badly. After "The", "dog" is the default model's 1,557th guess, but after " barked
 at the.\nThe" it is the 15th. So the model also reads the suffix before the prefix, and its prediction there
@@ -15,13 +15,14 @@ from bothways.engine.queries import next_logprobs
 from bothways.engine.reductions import Distribution, best_first, stacked
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import Node
-from bothways.inference.candidates import SUFFIX_TOKENS, Candidate, Search
+from bothways.inference.candidates import Candidate, Search
 from bothways.inference.constraint import whole_text
 from bothways.inference.context import beginning, continuing
-from bothways.inference.template import Gap
+from bothways.inference.gaps import Gap, word_start
 
-REORDERED_SUFFIX_TOKENS = 16
-REORDERED_PREFIX_TOKENS = 8
+SUFFIX_TOKENS = 8  # that a conditional model is given
+REORDERED_SUFFIX_TOKENS = 8
+REORDERED_PREFIX_TOKENS = 4
 CONDITIONAL_PREFIX_TOKENS = 16
 CONDITIONAL_LENGTHS = 2  # the gap's length in tokens is unknown, so this many of the shortest are tried
 
@@ -32,7 +33,9 @@ def suffix_proposal_nodes(search: Search, before: Candidate, literal: str) -> li
     Where no space comes before the gap, as at the start of a text, a third node is for `spaced_words`.
     """
     tokenizer = search.tokenizer
-    right = beginning(search.engine, literal, REORDERED_SUFFIX_TOKENS)[0].rstrip()
+    right = beginning(search.engine, literal.removeprefix(word_start(literal)), REORDERED_SUFFIX_TOKENS)[
+        0
+    ].rstrip()
     if not any(character.isalnum() for character in right):
         return []
     left = before.text.removesuffix(" ")

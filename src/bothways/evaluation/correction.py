@@ -1,0 +1,100 @@
+"""How well `correct` restores texts whose true form is known. A word is whatever stands between spaces."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import regex
+from rapidfuzz.distance import Levenshtein
+
+from bothways import limits
+from bothways.config import PAIR_COLUMNS, CorrectSettings, DataName
+from bothways.data.sources import read_tables
+from bothways.errors import BothwaysError, unwrap
+from bothways.evaluation.base import Measurement, calibration, usable_rows
+from bothways.report.progress import Reporter
+from bothways.results import CorrectResult
+from bothways.tables.requests import pair_in
+
+if TYPE_CHECKING:
+    from bothways.llm import LLM
+
+CORRECTION = "correction"
+Pair = tuple[str, str]  # a damaged text, and the true one
+
+
+def read_pairs(data: DataName | None, limit: int | None) -> tuple[list[Pair], list[str]]:
+    cure = "give a JSONL or CSV file with the columns damaged and true"
+    if data is None:
+        raise BothwaysError(f"{CORRECTION} needs --data", cure)
+    rows = limits.first(read_tables(data, PAIR_COLUMNS, pair_in, "*"), limit, str(data), "examples")
+    return usable_rows(rows, f"{data} has no example for {CORRECTION}", cure)
+
+
+@dataclass
+class Corrections:
+    """The counts over any number of texts."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    probabilities: list[float] = field(default_factory=list)
+    are_right: list[bool] = field(default_factory=list)
+
+    def add(self, result: CorrectResult, true: str) -> None:
+        wanted, places = true.split(), [word.span() for word in regex.finditer(r"\S+", result.text)]
+        before, after = result.input.split(), [result.text[start:end] for start, end in places]
+        right_before, right_after = (dict(_matches(wanted, words)) for words in (before, after))
+        self.counts.update(
+            words=len(wanted),
+            before=Levenshtein.distance(wanted, before),
+            after=Levenshtein.distance(wanted, after),
+            clean=len(right_before),
+            spoilt=len(right_before.keys() - right_after.keys()),
+        )
+        matched, shift, at = set(right_after.values()), 0, 0
+        for edit in result.edits:
+            start, end = edit.start + shift, edit.start + shift + len(edit.now.rstrip())
+            while at < len(places) and places[at][1] <= start:
+                at += 1
+            touched = [word for word in range(at, min(at + 4, len(places))) if places[word][0] < end]
+            self.probabilities.append(edit.probability)
+            self.are_right.append(matched.issuperset(touched))
+            shift += len(edit.now) - len(edit.was)
+
+    def metrics(self) -> dict[str, float]:
+        counts = self.counts
+        metrics = {
+            f"word_error_rate_{when}": counts[when] / max(1, counts["words"]) for when in ("before", "after")
+        }
+        if counts["before"]:
+            removed = counts["before"] - counts["after"]
+            metrics["errors_removed"] = removed / counts["before"]
+            metrics["recall"] = max(0, removed + counts["spoilt"]) / counts["before"]
+        metrics["clean_words_changed"] = counts["spoilt"] / max(1, counts["clean"])
+        if self.are_right:
+            metrics["precision"] = sum(self.are_right) / len(self.are_right)
+            metrics |= calibration(self.probabilities, self.are_right)
+        return metrics
+
+
+def _matches(true: Sequence[str], words: Sequence[str]) -> Iterable[tuple[int, int]]:
+    for block in Levenshtein.opcodes(true, words).as_matching_blocks():
+        yield from zip(
+            range(block.a, block.a + block.size), range(block.b, block.b + block.size), strict=True
+        )
+
+
+def measure_correction(
+    engine: "LLM", pairs: list[Pair], settings: CorrectSettings, reporter: Reporter
+) -> Measurement:
+    from bothways.inference.correct import correct_all  # the pairs are read before PyTorch loads
+
+    corrections, done = Corrections(), 0
+    results: Iterator[CorrectResult] = map(
+        unwrap, correct_all(engine, (damaged for damaged, _ in pairs), settings)
+    )
+    with reporter.progress(lambda: ("examples", done, len(pairs))):
+        for result, (_, true) in zip(results, pairs, strict=True):
+            corrections.add(result, true)
+            done += 1
+    return Measurement(corrections.metrics(), done, settings={"threshold": settings.threshold})
