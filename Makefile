@@ -35,6 +35,12 @@ benchmarks: .venv/installed-benchmarks
 	$(BIN)/python benchmarks/references.py both $(NOVEL) $(CORPUS)
 	$(BIN)/python benchmarks/references.py sample "We are used to ___{1} at night."
 	$(BIN)/python benchmarks/references.py --model answerdotai/ModernBERT-base masked $(NOVEL)
+	$(BIN)/python benchmarks/correction.py make "$(DATA)/made/tuning" $(NOVEL) $(CORPUS) --pages 4
+	$(BIN)/python benchmarks/correction.py make "$(DATA)/made/pages" $(NOVEL) $(CORPUS) --seed 1
+	$(BIN)/python benchmarks/correction.py measure "$(DATA)/made/pages" --tuned-on "$(DATA)/made/tuning"
+	$(BIN)/python benchmarks/census.py
+	$(BIN)/python benchmarks/hybrids.py speed "$(DATA)/made/hybrid" $(NOVEL) $(ONE_WORD)
+	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/speed.py $(ONE_WORD)
 	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/batching.py $(NOVEL)

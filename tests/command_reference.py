@@ -10,6 +10,7 @@ PAGE = Path(__file__).parents[1] / "docs/commands.md"
 GUIDES = {
     "fill": "fill.md",
     "score": "score.md",
+    "correct": "correct.md",
     "generate": "generate.md",
     "train": "train.md",
     "eval": "eval.md",

@@ -109,7 +109,7 @@ def cli(capsys, folder):
 
     def run(*arguments):
         arguments = [str(argument) for argument in arguments]
-        if arguments[0] in ("fill", "score", "generate", "eval") and "-m" not in arguments:
+        if arguments[0] in ("fill", "score", "correct", "generate", "eval") and "-m" not in arguments:
             arguments += ["-m", str(folder)]
         capsys.readouterr()
         status = main(arguments)

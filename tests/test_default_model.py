@@ -7,7 +7,9 @@ from pandas import DataFrame
 from reference import logprob
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import bothways
 from bothways.config import DEFAULT_MODEL
+from bothways.server.completions import Cursor
 
 
 @pytest.mark.parametrize(
@@ -79,3 +81,72 @@ def test_samples_follow_an_exact_pool(pretrained):
     estimated = {fill.gaps[0]: fill.probability for fills in runs for fill in fills if fill.gaps[0] in exact}
     assert len(estimated) >= 3
     assert estimated == pytest.approx({word: exact[word] for word in estimated}, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Between your brandy and your ___{3 chars}dage, I feel a new man.", ["bandage"]),
+        ("From that ___{3 chars}ointment he never came back alive.", ["appointment"]),
+        ("The ___{2 chars}v___{2 chars}nor of the ___{3 chars}vince signed it.", ["governor", "province"]),
+        ("Les ___{3 chars}itants de la ville ont fui.", ["habitants"]),
+        ("They built a ___{re:br[a-z]{4}} over the river.", ["bridge"]),
+    ],
+)
+def test_parts_of_words_are_restored(pretrained, text, words):
+    [fill] = pretrained.fill(text, n=1).fills
+    assert all(word in fill.text.lower() for word in words)
+    assert [fill.text[start:end] for start, end in fill.offsets] == fill.gaps
+
+
+@pytest.mark.parametrize(
+    ("prefix", "suffix", "draft", "best"),
+    [
+        ("def count_up(limit):\n    for i in range(limit):\n", "\n", " {8}\\S.*", " {8}\\S.*"),
+        ("def area(width, height):\n    return width * height", "\n\n", "", ""),
+        ("x = 1\r\nif x ==", "\r\n    print(x)\r\n", " \\d:", " \\d:"),
+        ("import ", "\n\nprint(datetime.datetime.now())\n", "\\w+", "datetime"),
+    ],
+)
+def test_an_editor_gets_whole_code_in_the_files_own_style(pretrained, prefix, suffix, draft, best):
+    cursor, engine = (
+        Cursor.between(prefix, suffix, bothways.GenerateSettings(max_tokens=12)),
+        pretrained._engine,
+    )
+    drafts = []
+    _, [found] = engine.run([cursor.draft(engine, drafts.append), cursor.fills(engine, 1, 1)])
+    assert re.fullmatch(draft, drafts[-1].text) and re.fullmatch(best, found.text)
+    for early in drafts:  # none ends in the middle of a name
+        assert not re.fullmatch(r"\w\w", drafts[-1].text[max(0, len(early.text) - 1) :][:2]) or not early.text
+
+
+def test_each_kind_of_slip_is_mended_and_no_other_byte_changes(pretrained):
+    pieces = [
+        (
+            "It was a dark aud stormy night, and the t1me had come",
+            "It was a dark and stormy night, and the time had come",
+        ),
+        (
+            "\r\nto leave.  We walked to gether to the end ofthe road,",
+            "\r\nto leave.  We walked together to the end of the road,",
+        ),
+        (
+            " which w^as a long way form the the house. It was impos-\r\nsible to",
+            " which was a long way from the house. It was impossible\r\nto",
+        ),
+        (" see teh othr side.\n", " see the other side.\n"),
+    ]
+    damaged, true = map("".join, zip(*pieces, strict=True))
+    result = pretrained.correct(damaged)
+    assert result.text == true
+    assert all(damaged[edit.start : edit.end] == edit.was for edit in result.edits)
+    assert "aud" in pretrained.correct(damaged, keep=["AUD"]).text
+
+
+def test_what_is_only_unusual_is_left_alone(pretrained):
+    text = (
+        "Mr. Thrale shewed us Quercus robur at Kirkcudbright in 1784, and paid 15 shillings."
+        " He wuz goin' home."
+        " Call `prnt(x)` or <spn>see</spn> www.exmple.org, my_vaule and getUsrName for more."
+    )
+    assert pretrained.correct(text).edits == []

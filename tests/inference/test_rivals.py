@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from reference import posterior, strings
 
 import bothways
-from bothways.inference.widths import Effort
+from bothways.inference.widths import TABLE
 
 WORDS = strings("ab", 1, 8)
 
@@ -25,11 +27,7 @@ def test_two_sided_surprisal_tends_to_brute_force(tiny, truth):
 
 
 def test_the_rivals_that_a_search_missed_are_counted(tiny, truth, monkeypatch):
-    usual = Effort.beam
-    monkeypatch.setattr(
-        Effort, "beam", lambda effort, *place: usual(effort, *place) if effort.is_sampling else 1
-    )
-    monkeypatch.setattr(Effort, "wave", lambda *_: 0)
+    monkeypatch.setitem(TABLE, "total", replace(TABLE["total"], first=1, later=1, reserve=0))
     [span] = tiny.lm.score("ab [[bab]] ba a", spans_only=True).spans
     assert 2**-span.both == pytest.approx(truth["ab bab ba a"][1], rel=0.1)
 
@@ -67,7 +65,16 @@ def test_next_words_are_those_with_the_least_left_surprisal(tiny, before):
 
 def test_a_conditional_model_lists_alternatives_too(taught):
     result = bothways.load(taught).score(
-        "The [[dog]] barked at noon.", spans_only=True, alternatives=3, effort=1
+        "The [[dog]] barked at noon.", spans_only=True, alternatives=3, effort=1, fast=True
     )
     assert (result.both_kind, result.spans[0].both_error) == ("given_length", None)
     assert result.spans[0].alternatives[0].word == "dog"
+
+
+def test_a_run_that_is_still_causal_is_searched_as_its_base_is(trained, folder):
+    text, run = "The [[dog]] barked at noon.", trained("acgpt", adapter="copies")
+    base, tuned = (bothways.load(name).score(text, spans_only=True) for name in (folder, run))
+    assert tuned.both_kind == "estimate"
+    assert tuned.spans[0].both == pytest.approx(base.spans[0].both, abs=3 * base.spans[0].both_error + 0.1)
+    with pytest.raises(bothways.BothwaysError, match="--fast needs"):
+        bothways.load(folder).score(text, fast=True)

@@ -1,11 +1,14 @@
 """On a tiny vocabulary, a wide search is brute force and the sampler is the true conditional."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 from reference import chi_square_excess, logprob, next_token_logprobs, posterior, strings, token_ids
+
+from bothways.inference.widths import TABLE
 
 WIDEST = 8
 WORDS = strings("ab", 1, 8)
@@ -29,6 +32,17 @@ CASES = {
         "b ___{2 chars}___{1 char} a",
         ["b ", "", " a"],
         [strings("ab ", 2, 2), strings("ab ", 1, 1)],
+    ),
+    "letters": ("b ___{3 letters}ba a", ["b ", "ba a"], [strings("ab", 3, 3)]),
+    "a regular expression": (
+        "b ___{re:a{1,2}( b)?b?} a",
+        ["b ", " a"],
+        [[a + b + c for a in ("a", "aa") for b in ("", " b") for c in ("", "b")]],
+    ),
+    "two gaps in one word": (
+        "b ___{2 letters}b___{1,2 letters}a b",
+        ["b ", "b", "a b"],
+        [strings("ab", 2, 2), strings("ab", 1, 2)],
     ),
     "options": ("___{a|ab|b a} ___{2 chars} b", ["", " ", " b"], [["a", "ab", "b a"], strings("ab ", 2, 2)]),
 }
@@ -119,3 +133,11 @@ def test_a_word_at_the_end_is_ranked_with_its_ending(tiny):
     assert [fill.gaps[0] for fill in fills] == sorted(exact, key=exact.get, reverse=True)[:12]
     assert [fill.logprob for fill in fills] == pytest.approx([exact[f.gaps[0]][1] for f in fills], abs=1e-4)
     assert fills != sorted(fills, key=lambda fill: -fill.logprob)
+
+
+def test_a_narrow_search_allows_for_what_it_has_not_tried(tiny, monkeypatch):
+    truth = true_posterior(tiny, ["b ", " a"], [strings("ab ", 5, 5)])
+    monkeypatch.setitem(TABLE, "text", replace(TABLE["text"], first=2, later=2, reserve=0))
+    fills = tiny.lm.fill("b ___{5 chars} a", n=2).fills
+    assert sum(truth[fill.text][1] for fill in fills) < 0.5
+    assert sum(fill.probability for fill in fills) < 0.5

@@ -46,7 +46,7 @@ def test_filling_by_keyboard_alone_keeps_text_as_text(page, served):
     page.keyboard.press("Control+Enter")
     expect(page.locator("#result mark")).to_have_text([fill.gaps[0] for fill in fills])
     expect(page.locator("#result .text")).to_have_text([fill.text for fill in fills])
-    for _ in range(3 + 2 + 4 + 2):  # the actions, their settings, the examples, and on to the second fill
+    for _ in range(4 + 2 + 5 + 2):  # the actions, their settings, the examples, and on to the second fill
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.locator("#text")).to_have_value(fills[1].text)
@@ -64,9 +64,9 @@ def test_words_are_coloured_from_both_sides_and_offer_alternatives(page, served)
             "title", f"{getattr(words[1], side):.1f} bits"
         )
     expect(page.locator("#left button").first).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
-    listed = served.lm.score("😀 dog.", alternatives=5, effort=1).words[1].alternatives
+    listed = served.lm.score("😀 [[dog]].", alternatives=5, effort=1).spans[0].alternatives
     page.locator("#both button").last.click()
-    expect(page.locator("#alternatives button").last).to_contain_text("dog. (yours)")
+    expect(page.locator("#alternatives button").last).to_contain_text("dog (yours)")
     word, panel = (
         page.locator("#both button").last.bounding_box(),
         page.locator("#alternatives").bounding_box(),
@@ -76,7 +76,7 @@ def test_words_are_coloured_from_both_sides_and_offer_alternatives(page, served)
     )
     expect(page.locator("#alternatives")).to_be_in_viewport(ratio=0.99)
     page.locator("#alternatives button").first.click()
-    expect(page.locator("#text")).to_have_value(f"😀 {listed[0].word}")
+    expect(page.locator("#text")).to_have_value(f"😀 {listed[0].word}.")
 
 
 def test_unmasking_is_shown_pass_by_pass(page, serve, trained):
@@ -182,18 +182,25 @@ def test_a_word_can_be_chosen_while_both_sides_are_being_scored(page, served):
     page.locator("#text").fill("A dog.")
     page.click("#score")
     page.locator("#left button").last.click()
-    expect(page.locator("#alternatives mark")).to_have_text("dog.")
+    following = served.lm.score("A [[dog]].", left_only=True, next=5, effort=1).spans[0].next
+    expect(page.locator("#alternatives .text")).to_have_text([one.word for one in following])
+    page.locator("#numbers").get_by_role("button", name="#").evaluate("(it) => [it.click(), it.click()]")
     expect(page.locator("#status.waiting")).to_have_text("Scoring…")
     page.keyboard.press("Escape")
     expect(page.locator("#alternatives")).to_be_hidden()
     expect(page.locator("#left button").last).to_be_focused()
     waiting.pop().continue_()
     expect(page.locator("#both button")).to_have_count(2)
+    expect(page.locator("#numbers td:nth-child(2)")).to_have_text(["dog.", "A"])
 
 
 def test_a_gap_that_is_nearly_right_gets_a_hint_without_flags(page, served):
     page.goto(served.address)
-    for text, hint in [("The __ barked", "three underscores"), ("A ___{2 word", "as in ___{2 word}")]:
+    for text, hint in [
+        ("The __ barked", "three underscores"),
+        ("A ___{2 word", "as in ___{2 word}"),
+        ("The ___{2 barked", "as in ___{2}"),
+    ]:
         page.locator("#text").fill(text)
         page.keyboard.press("Control+Enter")
         expect(page.locator("#hint")).to_contain_text(hint)
@@ -219,3 +226,80 @@ def test_a_long_continuation_shows_its_line_breaks_and_stays_in_view(page, serve
     expect(page.locator(".written .break")).to_have_count(62)
     assert asked[0]["temperature"] == 0.7
     assert 0 < page.locator(".written .break").last.bounding_box()["y"] < 700 < page.evaluate("scrollY")
+
+
+def test_each_edit_is_accepted_or_rejected_by_mouse_or_keyboard(page, served):
+    edits = [("aud", "and", 2), ("<b>t1me", "<b>time", 6), ("iu", "in", 14)]
+    edits = [
+        {"was": was, "now": now, "start": at, "end": at + len(was), "probability": 0.9}
+        for was, now, at in edits
+    ]
+    page.goto(served.address)
+    page.route(
+        "**/correct", lambda route: route.fulfill(json={"input": "😀 aud <b>t1me iu.", "edits": edits})
+    )
+    page.click("#correct")
+    page.locator(".edits button").first.click()
+    for key in ("Tab", "Space", "Space", "Tab", "Enter", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#text")).to_have_value("😀 aud <b>time iu.")
+
+
+def test_a_result_is_withdrawn_when_its_text_changes(page, served):
+    page.goto(served.address)
+    page.locator("#text").fill("The ___{cat|dog} barked.")
+    page.click("#fill")
+    expect(page.locator("#result button")).to_have_count(2)
+    page.locator("#text").press_sequentially(" Then")
+    expect(page.locator("#result button")).to_have_count(0)
+    expect(page.locator("#status")).to_contain_text("withdrawn")
+
+
+def test_a_words_own_entry_changes_nothing(page, served):
+    page.goto(served.address)
+    page.locator("#text").fill("a x[y[0]] b")
+    page.click("#score")
+    page.locator("#both button").nth(1).click()
+    page.locator("#alternatives button", has_text="(yours)").click()
+    expect(page.locator("#status")).to_contain_text("Accepted")
+    expect(page.locator("#text")).to_have_value("a x[y[0]] b")
+
+
+def test_the_gaps_that_were_found_are_shown(page, served):
+    page.goto(served.address)
+    page.locator("#text").fill(r"C:\Users\___{1}\file is ___{here|there}")
+    expect(page.locator("#gaps")).to_contain_text(r"1 gap: ___{here|there}. After one backslash")
+    page.locator("#text").fill("___ " * 300)
+    page.click("#fill")
+    expect(page.get_by_role("alert")).to_contain_text("limit is 8")
+
+
+def test_continuing_from_the_tokens_field_can_be_scrolled_stopped_and_kept(page, served):
+    page.set_viewport_size({"width": 360, "height": 300})
+    page.goto(served.address)
+    page.locator("#text").fill("The dog")
+    for tokens, shown in (
+        ("0", page.get_by_role("alert")),
+        ("200", page.get_by_role("button", name="Accept")),
+    ):
+        page.locator("#tokens").fill(tokens)
+        page.keyboard.press("Enter")
+        expect(shown).to_be_visible()
+    page.evaluate("() => scrollTo(0, 0)")
+    before = page.locator(".written").text_content()
+    expect(page.locator(".written")).not_to_have_text(before)
+    assert page.evaluate("() => scrollY") == 0
+    page.keyboard.press("Escape")
+    expect(page.locator("#status")).to_have_text("Stopped.")
+    page.get_by_role("button", name="Accept").click()
+    assert len(page.locator("#text").input_value()) > len("The dog")
+
+
+def test_numbers_stay_whole_on_a_narrow_screen(page, served):
+    page.set_viewport_size({"width": 320, "height": 600})
+    page.goto(served.address)
+    scored(page, {"extraordinarily": 11.73})
+    page.click("#score")
+    lines = "(it) => { const r = new Range(); r.selectNodeContents(it); return r.getClientRects().length }"
+    assert page.locator("#numbers td:nth-child(3)").evaluate(lines) == 1
+    expect(page.locator("#table")).to_contain_text("each bit halves")

@@ -21,8 +21,8 @@ from bothways.inference.context import beginning, continuing
 from bothways.inference.gaps import Gap, word_start
 
 SUFFIX_TOKENS = 8  # that a conditional model is given
-REORDERED_SUFFIX_TOKENS = 8
-REORDERED_PREFIX_TOKENS = 4
+REORDERED_SUFFIX_TOKENS = 16
+REORDERED_PREFIX_TOKENS = 8
 CONDITIONAL_PREFIX_TOKENS = 16
 CONDITIONAL_LENGTHS = 2  # the gap's length in tokens is unknown, so this many of the shortest are tried
 

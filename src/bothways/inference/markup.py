@@ -44,6 +44,10 @@ ABOUT = re.compile(r"[-–—.]*ca?\.?(\d{1,9})(?:[-–](\d{1,9}))?[-–—.]*")
 COUNTED = re.compile(r"\.+(\d{1,9})\.+")
 
 
+class TooManyGapsError(BothwaysError):
+    """A server has a lower limit to name."""
+
+
 def read_template(
     text: str | None,
     settings: FillSettings,
@@ -93,7 +97,7 @@ def parse_template(
             literals[-1].append(match[2])
             continue
         if len(found) == limits.GAPS:
-            raise BothwaysError(
+            raise TooManyGapsError(
                 f"The text has more than {limits.GAPS} gaps", "split it, for example with --lines"
             )
         if brackets and match[3]:

@@ -28,7 +28,7 @@ class Widths:
 # fmt: off
 TABLE = {
     #                first  per word  later  margin  reserve, margin  survivors             their margins
-    "word":    Widths( 24,      0,      8,     2,      48,     3,    (32, 12, 6, 5, 3),    (6, 7, 4, 4, 4)),
+    "word":    Widths( 24,      0,      8,     2,      96,     3,    (96, 36, 12, 8, 3),   (6, 7, 4, 4, 4)),
     "phrase":  Widths( 48,    128,     16,     2,       0,     0,    (64, 32, 16, 8, 6),   (6, 4, 4, 4, 4)),
     "text":    Widths( 48,      0,     16,     2,      32,     3,    (32, 16, 8, 6, 3),    (6, 4, 4, 4, 4)),
     "line":    Widths( 48,      0,     16,     9,       0,     0,    (96, 96, 96, 12, 8),  (14,) * 5),
@@ -91,7 +91,7 @@ class Effort:
     @property
     def usual_tokens(self) -> int:
         """Roughly how many tokens the model runs for one gap."""
-        return self._scaled(200)
+        return self._scaled(250)
 
     def _scaled(self, count: int) -> int:
         return round(count * 2.0 ** (self.level - DEFAULT_EFFORT))

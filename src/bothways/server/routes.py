@@ -1,5 +1,6 @@
 """/fill, /score, /correct and /generate. Their bodies are the commands' options, with lower limits."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -13,7 +14,7 @@ from bothways.errors import BothwaysError
 from bothways.inference.correct import correct
 from bothways.inference.fill import fill_requests
 from bothways.inference.generate import generate_requests
-from bothways.inference.markup import read_template
+from bothways.inference.markup import TooManyGapsError, read_template
 from bothways.inference.score import score_requests
 from bothways.inference.words import ScoreInput, read_regions, read_score_input, word_offsets
 from bothways.options import Settings
@@ -99,11 +100,24 @@ class ScoreBody(ServedScore):  # type: ignore[misc, valid-type]
     regions: Annotated[list[Marker], Field(min_length=1, max_length=limits.SERVED_REGIONS)] | None = Field(
         None, description='In place of text, your own words or phrases. Each gets an entry in "regions".'
     )
+    span: tuple[int, int] | None = Field(None, description="Score only text[start:end], and read no markup.")
     join: Marker = Field(" ", description="What goes between the regions.")
 
     def read(self, settings: ScoreSettings) -> ScoreInput:
         if (self.text is None) == (self.regions is None):
             raise BothwaysError("The request needs either text or regions", "give one of them")
+        if self.span is not None:
+            (start, end), text = self.span, self.text or ""
+            if (self.target, self.position) != (None, None) or not (
+                0 <= start < end <= len(text) and text[start:end].strip()
+            ):
+                raise BothwaysError(
+                    "The span must hold some of the text", "count code points, and give no target or position"
+                )
+            return replace(
+                read_score_input(text, settings.replace(markup=False, spans_only=False), self.context),
+                spans=[self.span],
+            )
         if self.regions is None:
             return read_score_input(self.text or "", settings, self.context, self.target, self.position)
         if (
@@ -138,7 +152,12 @@ def command_routes(worker: Worker) -> APIRouter:
     async def fill(body: FillBody, client: HttpRequest) -> Response:
         """Ranked fills for the gaps of a text."""
         settings = FillSettings.picked_from(dict(body))
-        template = read_template(body.text, settings, body.prefix, body.suffix, body.choices)
+        try:
+            template = read_template(body.text, settings, body.prefix, body.suffix, body.choices)
+        except TooManyGapsError:
+            raise BothwaysError(
+                f"The text has too many gaps, and the server's limit is {limits.SERVED_GAPS}", "split it"
+            ) from None
         _require_within(len(template.gaps), limits.SERVED_GAPS, "gaps", "split it")
 
         def work(send: Send) -> Request[None]:
@@ -150,7 +169,7 @@ def command_routes(worker: Worker) -> APIRouter:
     async def score(body: ScoreBody, client: HttpRequest) -> Response:
         """Each word's surprisal in bits, from the left and from both sides."""
         settings = ScoreSettings.picked_from(dict(body))
-        if body.target is not None or body.position is not None:
+        if (body.target, body.position, body.span) != (None, None, None):
             settings = settings.replace(spans_only=True)
         parsed = body.read(settings)
         _require_within(len(parsed.text), limits.SERVED_CHARACTERS, "characters", "split it")
@@ -158,7 +177,7 @@ def command_routes(worker: Worker) -> APIRouter:
             words = body.regions or (
                 [] if settings.spans_only else word_offsets(parsed.text, body.punctuation)
             )
-            cure = "split it, or set left_only without next"
+            cure = "split it, or score it from the left alone"
             _require_within(
                 len(parsed.spans) + len(words), limits.SERVED_WORDS, "words to search around", cure
             )

@@ -3,6 +3,10 @@
 const LEGEND_STEPS = 4;
 const STORED_TEXT = "bothways.text";
 const COLUMNS = ["#", "word", "left", "both", "entropy", "rank"];
+const MEANINGS = `“left” is how surprising a word is after the words before it, and “both” given those after it too.
+  They are in bits, and each bit halves the probability. “entropy” is how unsure the model was at that place,
+  and “rank” is where the word stood among its guesses.`;
+const GAP = /(\\*)(_{3,}(?:\{(?:\\.|[^\\{}]|\{[^{}]*\})*\})?)/g;
 const FRAME_MILLISECONDS = 90; // a small model unmasks faster than the eye can follow
 const CONTEXT = 120; // characters shown on each side of a fill
 
@@ -13,6 +17,7 @@ let running = null;
 let lookup = null; // of a word's alternatives, which goes on beside any other work
 let chosenWord = null;
 let isMasked = false;
+let resultFor = null; // the text that the result on the page was made from
 
 function element(tag, attributes, ...children) {
   const made = document.createElement(tag);
@@ -101,6 +106,11 @@ function replaceText(text) {
 
 function textChanged() {
   $("#hint").textContent = hintFor(box.value);
+  $("#gaps").textContent = gapsIn(box.value);
+  // Accepting it would throw away what has been typed since.
+  if (resultFor !== null && box.value !== resultFor) {
+    work("", async () => (clear(), "The text has changed, so its result is withdrawn."));
+  }
   try {
     localStorage.setItem(STORED_TEXT, box.value);
   } catch {
@@ -108,19 +118,29 @@ function textChanged() {
   }
 }
 
+function gapsIn(text) {
+  const marks = [...text.matchAll(GAP)];
+  const gaps = marks.filter(([, slashes]) => slashes.length % 2 === 0).map(([, , gap]) => gap);
+  const notes = [`${gaps.length} gap${gaps.length === 1 ? "" : "s"}: ${gaps.slice(0, 8).join("  ") || "none"}.`];
+  if (gaps.length < marks.length) notes.push("After one backslash, ___ is plain text; write \\\\___ for a backslash and a gap.");
+  return marks.length ? notes.join(" ") : "";
+}
+
 function hintFor(text) {
   const open = text.match(/___\{[^}\n]*$/m);
-  if (open) return `Close the gap with }, as in ${open[0].length < 24 ? open[0] : "___{2 words"}}.`;
+  if (open) return `Close the gap with }, as in ${open[0].match(/^___\{\d+(?:,\d+)?(?: (?:word|char|letter|digit|token|line)s?\b)?/)?.[0] ?? "___{2"}}.`;
   const isShort = /(?<![\w_])__(?![\w_])/.test(text) && !text.includes("___");
   return isShort ? "A gap is three underscores: ___" : "";
 }
 
 function accept(text) {
+  resultFor = null;
   replaceText(text);
   work("", async () => (clear(), "Accepted. Ctrl+Z brings your text back."));
 }
 
 function clear() {
+  resultFor = null;
   $("#result").replaceChildren();
   closeAlternatives();
 }
@@ -148,7 +168,7 @@ function heatMap(scored, side, title, scale) {
       "data-bits": word[side]?.toFixed(1) ?? "–",
       title: bits,
       "aria-label": `${word.word}, ${bits}`,
-      onclick: () => alternatives(scored, word, button),
+      onclick: () => alternatives(scored, word, side, button),
     }, word.word);
     pieces.push(slice(scored.text, at, word.start), button);
     at = word.end;
@@ -156,25 +176,52 @@ function heatMap(scored, side, title, scale) {
   return [element("h2", {}, title), element("p", { class: "words text", id: side }, ...pieces, slice(scored.text, at))];
 }
 
-function numberTable(words) {
-  const rows = words.map((word, index) => COLUMNS.map((name) => (name === "#" ? index + 1 : word[name])));
+// Its `show` takes new figures, and keeps the order and the focus.
+function numberTable() {
+  let [rows, order] = [[], () => 0];
   const shown = (value, column) => value?.toFixed?.(["#", "rank"].includes(COLUMNS[column]) ? 0 : 2) ?? value ?? "";
   const body = element("tbody", {});
-  const draw = () => body.replaceChildren(...rows.map((row) =>
+  const draw = () => body.replaceChildren(...rows.sort(order).map((row) =>
     element("tr", {}, ...row.map((value, column) => element("td", {}, shown(value, column))))));
   const headings = COLUMNS.map((name, column) => element("th", {}, element("button", { onclick: () => sort(column) }, name)));
 
   function sort(column) {
     const sign = headings[column].ariaSort === "ascending" ? -1 : 1;
     headings.forEach((heading, at) => (heading.ariaSort = at !== column ? null : sign > 0 ? "ascending" : "descending"));
-    rows.sort(({ [column]: a }, { [column]: b }) => sign * (typeof a === "string" ? a.localeCompare(b) : a - b));
+    order = ({ [column]: a }, { [column]: b }) => sign * (typeof a === "string" ? a.localeCompare(b) : a - b);
     draw();
   }
 
-  draw();
+  function show(words) {
+    rows = words.map((word, index) => COLUMNS.map((name) => (name === "#" ? index + 1 : word[name])));
+    draw();
+  }
+
   const table = element("table", { id: "numbers" }, element("thead", {}, element("tr", {}, ...headings)), body);
   const save = element("button", { id: "download", onclick: () => download([COLUMNS, ...rows]) }, "Download CSV");
-  return element("div", { id: "table" }, element("h2", {}, "The numbers"), table, save);
+  const meanings = element("p", { class: "quiet" }, MEANINGS);
+  return { view: element("div", { id: "table" }, element("h2", {}, "The numbers"), meanings, table, save), show };
+}
+
+// Each edit is a switch, and all are on at first.
+function editList({ input, edits }) {
+  const characters = [...input];
+  const stretches = [0, ...edits.map((edit) => edit.end)].map((start, at) => characters.slice(start, edits[at]?.start).join(""));
+  const switches = edits.map(({ was, now, probability }) => {
+    const share = `${Math.round(100 * probability)}%`;
+    const button = element("button", {
+      "aria-pressed": "true",
+      "aria-label": `Change ${was} to ${now}, ${share}`,
+      onclick: () => (button.ariaPressed = String(button.ariaPressed !== "true")),
+    }, element("del", {}, was), element("ins", {}, now), element("small", {}, share));
+    return button;
+  });
+  const chosen = (at) => (at === edits.length ? "" : edits[at][switches[at].ariaPressed === "true" ? "now" : "was"]);
+  const apply = () => accept(stretches.map((stretch, at) => stretch + chosen(at)).join(""));
+  return [
+    element("p", { class: "edits text" }, ...stretches.flatMap((stretch, at) => [stretch, switches[at] ?? ""])),
+    element("button", { id: "apply", onclick: apply }, "Apply the edits that are on"),
+  ];
 }
 
 function download(rows) {
@@ -205,11 +252,14 @@ function placeAlternatives() {
   panel.scrollIntoView({ block: "nearest" });
 }
 
-async function alternatives(scored, word, button) {
+async function alternatives(scored, word, side, button) {
   closeAlternatives();
   const [panel, { signal }] = [$("#alternatives"), (lookup = new AbortController())];
   (chosenWord = button).setAttribute("aria-pressed", "true");
-  const title = element("h2", {}, `In place of “${word.word}”`);
+  const [, opening, core] = word.word.match(/^(\p{P}*)(.*?)\p{P}*$/su).map((part) => [...part]);
+  const [start, end] = core.length ? [word.start + opening.length, word.start + opening.length + core.length] : [word.start, word.end];
+  const own = slice(scored.text, start, end);
+  const title = element("h2", {}, side === "left" ? `Likeliest next words, where “${own}” stands` : `In place of “${own}”`);
   const show = (content) => {
     panel.replaceChildren(title, content);
     panel.hidden = false;
@@ -218,14 +268,12 @@ async function alternatives(scored, word, button) {
   show(element("p", { class: "quiet" }, "Looking…"));
   panel.focus({ preventScroll: true });
 
-  const [prefix, suffix] = [slice(scored.text, 0, word.start), slice(scored.text, word.end)];
-  const escaped = (text) => text.replace(/(\\*)(\[\[|\]\](?!\]))/g, "$1$1\\$2");
-  const beforeMark = (text) => escaped(text).replace(/\\+$/, "$&$&");
-  const text = `${beforeMark(prefix)}[[${beforeMark(word.word)}]]${escaped(suffix)}`;
+  const [prefix, suffix] = [slice(scored.text, 0, start), slice(scored.text, end)];
+  const wanted = side === "left" ? { left_only: true, next: 5 } : { alternatives: 5 };
   try {
-    const { spans } = await ask("/score", { text, spans_only: true, alternatives: 5, effort: 1 }, signal);
-    const items = (spans[0].alternatives ?? []).map(({ word: other, probability }) => {
-      const label = other === word.word ? [element("mark", {}, other), " (yours)"] : [other];
+    const { spans } = await ask("/score", { text: scored.text, span: [start, end], effort: 1, ...wanted }, signal);
+    const items = (spans[0].next ?? spans[0].alternatives ?? []).map(({ word: other, probability }) => {
+      const label = other === own ? [element("mark", {}, other), " (yours)"] : [other];
       return choice(probability, label, prefix + other + suffix);
     });
     show(items.length ? element("ol", { class: "fills" }, ...items) : element("p", {}, "It is too long to replace."));
@@ -242,16 +290,17 @@ const actions = {
     if (!text.includes("___")) throw new Error("The text has no gap; write ___ where something is missing.");
     const { fills } = await ask("/fill", { text }, signal);
     $("#result").append(fillList(fills));
-    return "Choose a fill to accept it. Shares are among the candidates found.";
+    return "Choose a fill to accept it. Shares are of all the fills that could stand there.";
   }],
 
   // The left side comes in a hundredth of the time, so it does not wait for the other.
   score: ["Scoring…", async (text, signal) => {
     let scale;
+    const table = numberTable();
     const show = (scored, side, title) => {
-      if (!scale) $("#result").append(legend((scale = hottest(scored))));
-      $("#table")?.remove();
-      $("#result").append(...heatMap(scored, side, title, scale), numberTable(scored.words));
+      if (!scale) $("#result").append(legend((scale = hottest(scored))), table.view);
+      table.view.before(...heatMap(scored, side, title, scale));
+      table.show(scored.words);
     };
     if (!isMasked) show(await ask("/score", { text, markup: false, left_only: true }, signal), "left", "Surprisal from the left");
     const both = await ask("/score", { text, markup: false, effort: 1 }, signal);
@@ -259,12 +308,23 @@ const actions = {
     return "Choose a word for its alternatives.";
   }],
 
+  correct: ["Correcting…", async (text, signal) => {
+    const corrected = await ask("/correct", { text }, signal);
+    if (!corrected.edits.length) return "Nothing seems to be wrong.";
+    $("#result").append(...editList(corrected));
+    return "Choose an edit to reject it, and again to accept it.";
+  }],
+
   generate: ["Generating…", async (text, signal) => {
     const [temperature, tokens, perPass] = ["#temperature", "#tokens", "#pace select"].map((id) => Number($(id).value));
-    const asked = { text, stream: true, temperature, max_tokens: tokens || 64, per_pass: perPass || null };
+    if (!$("#tokens").checkValidity() || !tokens) throw new Error(`Give a whole number of tokens, from 1 to ${$("#tokens").max}.`);
+    const asked = { text, stream: true, temperature, max_tokens: tokens, per_pass: perPass || null };
     const view = element("p", { class: "written text" });
-    $("#result").append(view);
-    let shown = 0;
+    let [shown, written] = [0, ""];
+    // It is there from the first word, so that a text which is stopped can be kept.
+    const keep = element("button", { hidden: "", onclick: () => accept(text + written) }, "Accept");
+    $("#result").append(view, keep);
+    let top = scrollY;
     for await (const frame of events(await call("/generate", asked, signal))) {
       if (frame.error) throw new Error(frame.error);
       await new Promise((resume) => setTimeout(resume, shown + FRAME_MILLISECONDS - performance.now()));
@@ -275,11 +335,13 @@ const actions = {
       const end = element("span", { id: "end" });
       view.replaceChildren(element("span", { class: "prompt" }, text), ...withBreaks(frame.text), ...later, end);
       // Under full attention the masks run far ahead, so it is the first block that stays in view.
-      (later[Math.min(later.length, 32) - 1] ?? end).scrollIntoView({ block: "nearest" });
-      if (frame.finish) {
-        view.after(element("button", { onclick: () => accept(text + frame.text) }, "Accept"));
-        return `${frame.tokens} tokens in ${frame.passes} passes.`;
+      // The view follows only until the reader scrolls up.
+      if (scrollY >= top) {
+        (later[Math.min(later.length, 32) - 1] ?? end).scrollIntoView({ block: "nearest" });
+        top = scrollY;
       }
+      [written, keep.hidden] = [frame.text, false];
+      if (frame.finish) return `${frame.tokens} tokens in ${frame.passes} passes.`;
     }
     throw new Error("The server stopped before the end; try again.");
   }],
@@ -288,6 +350,7 @@ const actions = {
 function start(name) {
   const [label, action] = actions[name];
   clear();
+  resultFor = box.value;
   work(label, (signal) => action(box.value, signal));
 }
 
@@ -306,6 +369,11 @@ async function describeModel() {
 $("#ask").addEventListener("submit", (event) => {
   event.preventDefault();
   start(event.submitter.value);
+});
+$("#decoding").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  start("generate");
 });
 $("#key").addEventListener("submit", (event) => {
   event.preventDefault();

@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from bothways.inference.candidates import Search, Selector
 from bothways.inference.gaps import character_gap
 from bothways.inference.refine import Posterior, relative_error
 from bothways.inference.search import search_gaps
-from bothways.inference.widths import Effort
+from bothways.inference.widths import TABLE, Effort
 from bothways.model.tokenizer import FIM_SPELLINGS
 
 NAMES = 24
@@ -25,8 +26,7 @@ NAMES = 24
 @pytest.fixture
 def narrow(monkeypatch):
     """A search that tries only the two likeliest first tokens, so anything better came from elsewhere."""
-    monkeypatch.setattr(Effort, "beam", lambda effort, *_: max(2, effort.wanted))
-    monkeypatch.setattr(Effort, "wave", lambda *_: 0)
+    monkeypatch.setitem(TABLE, "word", replace(TABLE["word"], first=2, later=2, reserve=0))
 
 
 def word_level(special):
@@ -108,9 +108,7 @@ def test_gibbs_moves_find_what_the_beam_missed(small, monkeypatch):
     def best():
         return [result.fills[0].logprob for result in small.lm.fill_many(texts, n=1, effort=1, max_tokens=3)]
 
-    usual = Effort.beam
-    monkeypatch.setattr(Effort, "beam", lambda own, gap, at: 2 if gap.min_words > 1 else usual(own, gap, at))
-    monkeypatch.setattr(Effort, "wave", lambda *_: 0)
+    monkeypatch.setitem(TABLE, "phrase", replace(TABLE["phrase"], first=8, per_word=8, later=8))
     monkeypatch.setattr("bothways.inference.refine.SURE_SHARE", 1.1)
     moved = best()
     monkeypatch.setattr(Posterior, "_gibbs_moves", lambda *_: [])
@@ -126,7 +124,7 @@ def test_the_estimated_total_is_unbiased_and_its_error_is_its_spread(tiny):
 
     def estimates():
         for seed in range(60):
-            sampler = search.sampling(Effort(1, is_sampling=True), Selector(seed))
+            sampler = search.sampling(Effort(1, purpose="sample"), Selector(seed))
             particles = next(engine.run([search_gaps(sampler, [gap], ["b a ab"], [pinned])]))
             own = next(one for one in particles if one.fills == pinned)
             total = truth["aab abb a ab"][1] / math.exp(own.log_share)  # over the true total

@@ -95,3 +95,13 @@ def test_what_it_cannot_weigh_is_refused(masked, text, options):
 def test_commands_that_need_a_causal_model_say_so(cli, masked_folder, story, tmp_path, command):
     arguments = [{"STORY": story, "OUT": tmp_path / "run"}.get(one, one) for one in command]
     cli(*arguments, "-m", masked_folder).assert_refused("masked model", "causal")
+
+
+def test_a_gap_inside_a_word_is_scored_as_the_whole_word(masked):
+    fills = masked.lm.fill("The b___{2 letters}ked at the moon.", n=3).fills
+    assert fills
+    for fill in fills:
+        assert re.fullmatch(r"[^\W\d]{2}", fill.gaps[0])
+        word = masked.tokenizer(f" b{fill.gaps[0]}ked", add_special_tokens=False).input_ids
+        expected = chain(masked.model, masked.tokenizer, "The", word, " at the moon.")
+        assert fill.logprob == pytest.approx(expected, abs=1e-3)

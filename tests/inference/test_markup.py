@@ -132,3 +132,46 @@ def test_any_markup_is_read_or_refused_in_one_line(text):
         assert all(0 <= start < end <= len(plain) for start, end in spans)
     except BothwaysError as error:
         assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "held", "refused"),
+    [
+        ("___{2,3 letters}", ["ab", "e\u0301t\u00e9", "λόγ"], ["a", "a b", "a1", "abcd"]),
+        ("___{4 digits}", ["1914"], ["191", "191a"]),
+        ("___{re:br[a-z}]{2}|\\}}", ["brag", "br}}", "}"], ["bra", "brags"]),
+        ("a[...]b", ["xyz", "x yz", " xyz "], ["xy", "x  yz", "wxyz"]),
+        ("a [. . .] b", ["x y z"], [" xyz", "xyz "]),
+        ("[…]", ["xyz"], ["xy"]),
+        ("[..5..]", ["abcde"], ["abcd"]),
+        ("[ca. 7]", ["abcde", "abcd efghi"], ["abcd", "abcdefghij"]),
+        ("[- c.3-4 -]", ["abc", "abcd"], ["ab", "abcde"]),
+        ("[restored] [---]", ["a", "any length at all"], [" "]),
+    ],
+)
+def test_what_a_pattern_holds(text, held, refused):
+    [gap] = parse_template(text, notation="leiden").gaps
+    assert [fill for fill in (*held, *refused) if gap.holds(fill)] == held
+
+
+def test_a_word_or_none():
+    assert parse_template("___{the|}").gaps[0].options == ("the", "")
+    assert parse_template("___{re:(the)?}").gaps[0].options == ("",)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("___{re:(a|aa)+(a*)*b}", {}, "would take too long"),
+        ("___{re:((a{99}){99}){99}}", {}, "would take too long"),
+        ("___{re:(a}", {}, "Cannot read the regular"),
+        ("___{re:a{2}", {}, "never closed"),
+        ("[...] and [.....]", {"marker": "[...]"}, "--notation leiden"),
+        ("[...]", {}, "--notation leiden"),
+        ("[ab...]", {"notation": "leiden"}, "restored letters outside"),
+        ("[ca. 900]", {"notation": "leiden"}, "from 1 to 256"),
+    ],
+)
+def test_a_pattern_that_cannot_be_used_is_refused(text, options, message):
+    with pytest.raises(BothwaysError, match=message):
+        parse_template(text, **options)
