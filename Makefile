@@ -43,6 +43,8 @@ benchmarks: .venv/installed-benchmarks
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/speed.py $(ONE_WORD)
 	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/lookup.py
+	$(BIN)/python benchmarks/shapes.py $(ONE_WORD)
 	$(BIN)/python benchmarks/batching.py $(NOVEL)
 	$(BIN)/python benchmarks/precision.py $(ONE_WORD)
 	$(BIN)/python benchmarks/sharing.py

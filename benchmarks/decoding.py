@@ -70,6 +70,7 @@ def main() -> None:
         )
 
     def ours(lm: bothways.LanguageModel, **options: Any) -> float:
+        options["draft_slots"] = 0  # this prompt repeats itself, and lookup.py measures what that gives
         lm.generate(text, max_tokens=32, **options)  # so that the weights are in the form that it uses
         return cold_seconds(lm, lambda: lm.generate(text, max_tokens=NEW_TOKENS, **options))
 

@@ -23,6 +23,7 @@ from bothways.config import (
     FillColumns,
     FillSettings,
     GenerateSettings,
+    ModelSettings,
     PerturbationSettings,
     ScoreColumns,
     ScoreSettings,
@@ -301,21 +302,26 @@ def load(
     dtype: str | None = None,
     window: int | None = None,
     proposer: "str | Path | LanguageModel | None" = None,
+    kv_memory: float | None = None,
 ) -> LanguageModel:
     """Load a hub name, a folder or a run, or wrap a transformers model and its tokenizer.
 
     A wrapped model is shared and not copied, and it goes on working as before. If its weights have 16 bits,
     they are widened as they are used, unless `dtype` names their own precision. Otherwise `device`, `dtype`,
-    `window` and `proposer` mean what the flags of those names do.
+    `window`, `proposer` and `kv_memory` mean what the flags of those names do.
     """
+    kv_memory = ModelSettings(kv_memory=kv_memory).kv_memory
     if isinstance(model, str | os.PathLike):
         _refuse_tokenizer(tokenizer)
         engine = LLM.load(os.fspath(model), plain(device), plain(dtype), window)
     else:
         engine = _wrapped(model, tokenizer, window, plain(device), plain(dtype))
+    engine.scheduler.limit_memory(kv_memory)
     if proposer is not None:
         if not isinstance(proposer, LanguageModel):
-            proposer = load(proposer, device=device or str(engine.runner.device), dtype=dtype)
+            proposer = load(
+                proposer, device=device or str(engine.runner.device), dtype=dtype, kv_memory=kv_memory
+            )
         engine.take_proposals_from(proposer._engine)
     return LanguageModel(engine)
 

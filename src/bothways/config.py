@@ -96,6 +96,9 @@ class ModelSettings(Settings):
         limits.SMALLEST_WINDOW,
         limits.TEXT_CHARACTERS,
     )
+    kv_memory: float | None = option(
+        None, "The most gigabytes for keys and values. Default: a share of the free memory.", 1e-6
+    )
 
 
 class DoctorSettings(Settings):
@@ -273,7 +276,28 @@ class GenerateSettings(DecodingSettings):
     max_tokens: int = option(64, "The most tokens to generate.", 1, limits.GENERATED_TOKENS)
     temperature: float = option(0.0, "The sampling temperature, where 0 is greedy.", 0, 100)
     top_p: float = option(1.0, "Nucleus sampling: the probability mass to sample from.", 0.001, 1)
+    top_k: int = option(0, "Sample among this many of the likeliest tokens, where 0 is all.", 0)
+    min_p: float = option(
+        0.0, "Sample among the tokens that have this share of the likeliest's probability.", 0, 1
+    )
     seed: int | None = option(None, "Make sampling repeatable.")
+    presence_penalty: float = option(
+        0.0, "Taken from the logit of each token that has been generated.", -2, 2
+    )
+    frequency_penalty: float = option(0.0, "The same, for each time that it has been.", -2, 2)
+    repeat_penalty: float = option(
+        1.0, "Divides the logits of recent tokens, or multiplies those below 0.", 0.01, 100
+    )
+    repeat_last_n: int = option(
+        64, "How many tokens are recent, the prompt's included.", 0, limits.GENERATED_TOKENS
+    )
+    logit_bias: dict[str, Any] | None = option(
+        None, """Added to logits, as in '{"655": -100}', which bans token 655."""
+    )
+    json_schema: dict[str, Any] | None = option(None, "Generate JSON that fits this schema.")
+    draft_slots: int | None = option(
+        None, "The most drafted tokens to check in a pass, where 0 is none. Default: as many as pay.", 0, 255
+    )
     stop: Annotated[tuple[str, ...], Flag(escapes=True)] = option((), r"End before this text, such as '\n'.")
     chat: bool = option(False, "Treat the text as a user's message, and generate the answer.")
     system: str | None = option(None, "A system message for the chat.")
@@ -284,12 +308,27 @@ class GenerateSettings(DecodingSettings):
         super().check()
         if self.temperature == 0 and (self.seed is not None or self.top_p < 1):
             raise BothwaysError("--seed and --top-p change nothing in greedy decoding", "add --temperature")
+        if self.temperature == 0 and (self.top_k or self.min_p):
+            raise BothwaysError("--top-k and --min-p change nothing in greedy decoding", "add --temperature")
+        for token, bias in (self.logit_bias or {}).items():
+            if (
+                not re.fullmatch("[0-9]{1,9}", token)
+                or type(bias) not in (int, float)
+                or not abs(bias) <= 1e4
+            ):
+                raise BothwaysError(
+                    f"logit_bias has {token!r}: {bias!r}", "give a number for each token's id"
+                )
         if not all(self.stop):
             raise BothwaysError("A stop string is empty", "give at least one character")
         if self.system is not None and not self.chat:
             raise BothwaysError("A system message needs a conversation", "add --chat")
         if (self.chat_template or self.chat_template_kwargs) and not self.chat:
             raise BothwaysError("A chat template needs a conversation", "add --chat")
+
+    @property
+    def biases(self) -> dict[int, float]:
+        return {int(token): bias for token, bias in (self.logit_bias or {}).items()}
 
     @classmethod
     def for_prompts(cls, values: dict[str, Any], are_conversations: bool) -> "GenerateSettings":

@@ -10,7 +10,7 @@ import math
 import operator
 import platform
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -54,6 +54,7 @@ WIDTH, HEADS, KEY_HEADS = 256, 4, 2
 CHECKED_LAYERS, TIMED_LAYERS = 2, 8
 TIMED_BATCHES = (1, 64)
 TIMED_TOKENS = 32
+TIMED_GAPS = 12
 TIMED_ROUNDS = 3
 LONG_ROW = LONGEST_DENSE + 20
 
@@ -86,6 +87,7 @@ def examine(settings: DoctorSettings, reporter: Reporter) -> DoctorResult:
                 "flex attention" if why_not is None else f"in tiles, without flex attention ({why_not})"
             )
             speeds, machine["decode steps"] = bench.speeds()
+            machine["gaps"], machine["keys and values"] = bench.gaps()
         except Exception as error:
             failures.append(f"timing: {type(error).__name__}: {first_line(error)}")
     return DoctorResult(machine, TOLERANCES[dtype], differences, speeds, failures)
@@ -160,6 +162,36 @@ class Bench:
         why_not = engine.scheduler.static.graph_error
         return speeds, "replayed as CUDA graphs" if why_not is None else f"not replayed ({why_not})"
 
+    def gaps(self) -> tuple[str, str]:
+        """A file of mixed lengths, once and cold, so that whatever is prepared for each shape counts."""
+        folder, rng = self._saved_model(TIMED_LAYERS), Random(0)
+        engine, peer = self.engine(folder), load_model(str(folder), self.device, self.dtype).model
+        texts = [
+            " ".join([*rng.choices(self._sentences, k=count), "The ___ hooted."])
+            for count in range(TIMED_GAPS)
+        ]
+        options = "|".join([*SOUNDS, *SOUNDS.values()])
+        started = time.perf_counter()
+        list(LanguageModel(engine).fill_many(text.replace("___", f"___{{{options}}}") for text in texts))
+        ours = time.perf_counter() - started
+        with torch.no_grad():
+            for text in texts:
+                given = self._tokenizer(
+                    [text.replace("___", word) for word in options.split("|")],
+                    padding=True,
+                    return_tensors="pt",
+                )
+                peer(**given.to(self.device), labels=given.input_ids).loss.item()
+        theirs = time.perf_counter() - started - ours
+        timing = (
+            f"{TIMED_GAPS} choices of mixed lengths in {ours:.2f} s, cold; transformers takes {theirs:.2f} s"
+        )
+        pool = engine.scheduler.pool
+        held = f"{pool.held / 1e6:,.0f} MB " + (
+            "reserved, and taken as it is written" if self.device == CPU else "held"
+        )
+        return timing, held
+
     def _saved_model(self, layers: int) -> Path:
         config = AutoConfig.for_model(
             "llama",
@@ -198,8 +230,10 @@ class RecordedGeneration(GenerationRequest):
         yield from self.run()
         return self._steps
 
-    def _forward(self, step: DecodeStep, cache: CachedSequence) -> Request[list[list[float]]]:
-        draws = yield from super()._forward(step, cache)
+    def _forward(
+        self, step: DecodeStep, cache: CachedSequence, drafts: Sequence[int] = ()
+    ) -> Request[list[list[float]]]:
+        draws = yield from super()._forward(step, cache, drafts)
         self._steps.append((step, draws))
         return draws
 

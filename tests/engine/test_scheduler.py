@@ -228,7 +228,7 @@ def test_only_a_request_that_cannot_fit_alone_runs_out_of_memory():
     expected = alone(lm, "generate", rows[::2], max_tokens=6)
     with_memory_for(lm, 40)
     found = [*lm.generate_many(rows, max_tokens=6, errors="return")]
-    assert (found[::2], found[1].cause) == (expected, "Out of memory")
+    assert found[::2] == expected and "Out of memory for a forward pass" in found[1].cause
 
 
 def test_ctrl_c_in_a_forward_pass_leaves_no_unwritten_page_to_be_found(folder):

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from families import FOLLOW_LAYOUTS, tiny_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import bothways
 from bothways.model import paged
 from bothways.model.kv_cache import KVPool
 from bothways.model.paged import Costs, PagedSequence, fixed_batch, fixed_shape, grouped_batch
@@ -61,3 +64,35 @@ def test_a_step_leaves_no_tensor_on_the_host_and_reads_none_back(family, is_fixe
         (batch.shape.rows, 64),
         {"meta"},
     )
+
+
+def test_rounded_shapes_and_a_growing_pool_change_no_result(folder, monkeypatch):
+    texts = [f"{'The dog barked. ' * count}The ___{{1}} slept." for count in (0, 3, 9)]
+    expected = list(bothways.load(folder).fill_many(texts, effort=1))
+    monkeypatch.setattr("bothways.model.kv_cache.GROWING_DEVICES", ("cpu",))
+    monkeypatch.setattr("bothways.model.kv_cache.FEWEST_PAGES", 16)
+    lm, shapes = bothways.load(folder), set()
+    scheduler, attend = lm._engine.scheduler, paged.PagedMetadata._attend
+    scheduler._costs = replace(scheduler._costs, reads_in_place=False, rounds_shapes=True)
+    monkeypatch.setattr(
+        paged.PagedMetadata,
+        "_attend",
+        lambda own, *more: shapes.add(own._shape.groups[more[-1]][:3]) or attend(own, *more),
+    )
+    for ours, theirs in zip(lm.fill_many(texts, effort=1), expected, strict=True):
+        assert [fill.logprob for fill in ours.fills] == pytest.approx(
+            [fill.logprob for fill in theirs.fills], abs=1e-3
+        )
+    assert all(size.bit_count() == 1 for shape in shapes for size in shape)
+    assert 16 < len(scheduler.pool.layers[0]) <= 2 * scheduler.pool._untouched < scheduler.pool.capacity
+
+
+def test_the_pool_stays_within_kv_memory(folder):
+    lm = bothways.load(folder, kv_memory=1e-5)
+    assert (
+        lm.generate("The dog", max_tokens=9).text
+        == bothways.load(folder).generate("The dog", max_tokens=9).text
+    )
+    assert lm._engine.scheduler.pool.held < 1.1e4
+    with pytest.raises(bothways.BothwaysError, match="raise --kv-memory"):
+        lm.score("The dog barked. " * 30, left_only=True)

@@ -7,6 +7,8 @@ import torch
 from families import FAMILIES, NEED_PLAIN_PASSES, WINDOW, tiny_model
 from reference import logprob, next_token_logprobs
 from tiny_tokenizers import byte_level
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import bothways
 from bothways.engine.queries import layout_logprobs
@@ -94,3 +96,30 @@ def test_longrope_is_held_to_its_original_context():
     assert lm.window == 32
     with pytest.raises(bothways.BothwaysError, match="context is 32"):
         lm._engine.runner.run(AttentionMetadata([SequenceInput(causal_layout([1] * 32, 0))]))
+
+
+def test_a_spread_model_indexes_its_last_states_on_their_own_device():
+    model = tiny_model()
+    expected = ModelRunner(model).run_plain([[1, 2, 3]], [[0, 2]])
+    model.hf_device_map, devices = {"model.layers.0": 0, "lm_head": 1}, []
+    runner = ModelRunner(model)
+    torch.testing.assert_close(runner.run_plain([[1, 2, 3]], [[0, 2]]), expected)
+
+    class Indices(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function.__name__ in ("index_select", "__getitem__") and arguments[0].is_meta:
+                indices = [one for one in tree_leaves(arguments[1:]) if isinstance(one, torch.Tensor)]
+                devices.extend(one.device.type for one in indices)
+            return function(*arguments, **keywords or {})
+
+    model.lm_head.to("meta")
+    model.model.norm.register_forward_hook(lambda _, __, states: states.to("meta"))
+    with Indices():
+        runner.run(AttentionMetadata([SequenceInput(causal_layout([1, 2], 0))]))
+    assert devices == ["meta"]
+
+
+def test_cudnn_attention_is_off_for_a_pass_alone():
+    with ModelRunner(tiny_model()).layout_attention():
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

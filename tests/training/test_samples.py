@@ -2,11 +2,13 @@ import json
 import math
 from collections import Counter
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bothways
 from bothways.inference.generate import GenerationRequest
+from bothways.methods.base import METHODS
 
 QUICK = {"steps": 2, "length": 32, "validation_rows": 2, "progress": False}
 
@@ -72,3 +74,30 @@ def test_sampling_goes_on_after_an_interruption(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(GenerationRequest, "run", lambda self: begun.append(self) or run(self))
     bothways.train("acgpt", folder, out=tmp_path / "stopped", **QUICK)
     assert (samples(tmp_path / "stopped"), len(begun)) == (samples(tmp_path / "whole"), len(lines) - 9)
+
+
+def test_sampling_loads_no_second_model(folder, tmp_path, monkeypatch):
+    loads, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *given, **more: loads.append(1) or load(*given, **more),
+    )
+    bothways.train("acgpt", folder, out=tmp_path, **QUICK)
+    assert len(loads) == 1
+
+
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_workers_of_either_kind_know_a_method_that_cannot_be_imported(
+    folder, story, tmp_path, monkeypatch, can_fork
+):
+    class Local(bothways.Causal):
+        name = "local"
+
+    monkeypatch.setattr("bothways.training.dataloader.CAN_FORK", can_fork)
+    losses = [
+        bothways.train(Local(), folder, data=story, out=tmp_path / str(n), workers=n, **QUICK).loss
+        for n in (0, 2)
+    ]
+    del METHODS["local"]
+    assert losses[0] == losses[1]

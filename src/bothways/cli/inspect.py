@@ -104,7 +104,7 @@ def perturbation(
     *,
     path: Annotated[str | None, Option("--input", "-i", help="Read the prompt from a text file.")] = None,
     settings: PerturbationSettings,
-    placement: Annotated[dict[str, Any], Given(ModelSettings, without=("window",))],
+    placement: Annotated[dict[str, Any], Given(ModelSettings, without=("window", "kv_memory"))],
     output: PlotFile = None,
     as_json: Json = False,
 ) -> None:

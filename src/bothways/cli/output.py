@@ -20,10 +20,12 @@ def load_engine(model: ModelSettings, reporter: Reporter | None = None, proposer
         from bothways.llm import LLM
 
     engine = LLM.load(model.model, model.device, model.dtype, model.window)
+    engine.scheduler.limit_memory(model.kv_memory)
     if (reason := engine.runner.layout_error) is not None and not engine.is_masked:
         reporter.say(f"This model cannot run layouts ({reason}), so it uses slower plain causal passes.")
     if proposer is not None:
-        engine.take_proposals_from(LLM.load(proposer, model.device, model.dtype))
+        engine.take_proposals_from(second := LLM.load(proposer, model.device, model.dtype))
+        second.scheduler.limit_memory(model.kv_memory)
     return engine
 
 

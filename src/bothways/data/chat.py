@@ -225,10 +225,13 @@ class Chat:
     def _left_out(self, conversation: Conversation, indices: range, is_history: bool) -> tuple[str, ...]:
         """What makes no difference to the text. Many templates drop earlier reasoning on purpose."""
         variants = [("tools", replace(conversation, tools=None))] * bool(conversation.tools and 0 in indices)
+        shown = self._shown_contents(conversation, indices)
         for at in indices:
             message = conversation.messages[at]
             is_earlier = is_history or at < indices[-1]
             for key in filter(message.get, SPOKEN_KEYS[:2] if is_earlier else SPOKEN_KEYS):
+                if key == "content" and at in shown:
+                    continue
                 without = {name: value for name, value in message.items() if name != key}
                 name = f"{message['role']} messages" if key == "content" else key
                 changed = without | (
@@ -239,6 +242,19 @@ class Chat:
         ignored = [name for name, variant in variants if attempt(self.render, variant, False) == text]
         return (
             *dict.fromkeys([*ignored, *(one for one in conversation.keywords if one not in self._words)]),
+        )
+
+    def _shown_contents(self, conversation: Conversation, indices: range) -> set[int]:
+        """The messages whose contents certainly reach the text, from one rendering and not one for each."""
+        messages = [
+            message | {"content": f"{message['content']}{PROBE}{at}{PROBE}"}
+            if at in indices and message.get("content")
+            else message
+            for at, message in enumerate(conversation.messages)
+        ]
+        text = attempt(self.render, replace(conversation, messages=messages), False)
+        return (
+            set(map(int, re.findall(rf"{PROBE}(\d{{1,6}}){PROBE}", text))) if isinstance(text, str) else set()
         )
 
     def _masked(self, conversation: Conversation) -> tuple[Conversation, dict[int, int]]:

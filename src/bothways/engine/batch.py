@@ -147,7 +147,7 @@ class ForwardBatch:
 
     def deliver(self, logits: Tensor | None) -> set[PendingWork | None]:
         """Give every read its result, with one copy from the device. Work that met a NaN gets nothing."""
-        logprobs = None if logits is None or not self.rows else _log_softmax(logits)
+        logprobs = None if logits is None or not self.rows else _log_softmax(self._with_steered(logits))
         firsts, results = ([], {}) if logprobs is None else self._reduced(logprobs)
         failed = {
             work for work, page, _, known in self._reads if not known and math.isnan(firsts[self.rows[page]])
@@ -166,6 +166,16 @@ class ForwardBatch:
                     page.memo = page.memo or {}
                     page.memo[read[:2]] = results[number]
         return failed
+
+    def _with_steered(self, logits: Tensor) -> Tensor:
+        """A read that steers its logits gets a row of its own, since others may share its token."""
+        steered = []
+        for number, (work, page, read, known) in enumerate(self._reads):
+            if read.steer is not None:
+                steered.append(read.steer(logits[self.rows[page]]))
+                self._reads[number] = work, (own := Page()), read, known
+                self.rows[own] = len(self.rows)
+        return torch.cat([logits.float(), torch.stack(steered)]) if steered else logits
 
     def _reduced(self, logprobs: Tensor) -> tuple[list[float], dict[int, list[float]]]:
         """The first entry of each distribution, and the result of each read by its number."""

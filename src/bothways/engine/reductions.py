@@ -4,6 +4,7 @@ A distribution is as large as the vocabulary, so it stays on the device. A reduc
 numbers there, for all the requests that ask the same thing at once, and only those numbers reach the host.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,12 +50,16 @@ class Distribution(NamedTuple):
     at: int
 
 
+Steer = Callable[[Tensor], Tensor]
+
+
 class Read(NamedTuple):
     """`deliver` gets the reduction's results as a list of floats, or with no reduction a `Distribution`."""
 
     reduction: Reduction | None
     arguments: tuple[int, ...]
     deliver: Callable[[Any], object]
+    steer: Steer | None = None  # gives the logits that this read alone gets
 
 
 @dataclass(frozen=True)
@@ -82,15 +87,28 @@ class Draw(Reduction):
     temperature: float
     top_p: float
     special: frozenset[int]  # the special tokens that may be drawn
+    top_k: int = 0
+    min_p: float = 0.0
 
     def reduce(self, logprobs: Tensor, arguments: Tensor) -> Tensor:
         scores = logprobs + _banned(self.tokenizer, self.special, logprobs.shape[1], logprobs.device)
         if self.temperature > 0:
-            scores = self._nucleus((scores / self.temperature).log_softmax(1))
+            scores = self._likeliest(scores / self.temperature)
             # The Gumbel-max trick. Unlike a draw from the cumulative sum, rounding almost never changes it.
             scores -= uniform_noise(arguments[:, 1:], scores.shape[1]).neg_().log1p_().neg_().log_()
         tokens = scores.argmax(1, keepdim=True)
         return torch.cat([tokens, logprobs.gather(1, torch.cat([tokens, arguments[:, :1]], 1))], 1)
+
+    def _likeliest(self, scores: Tensor) -> Tensor:
+        """In transformers' order: top-k, top-p and min-p."""
+        if 0 < self.top_k < scores.shape[1]:
+            scores.masked_fill_(scores < scores.topk(self.top_k).values[:, -1:], -torch.inf)
+        logprobs = self._nucleus(scores.log_softmax(1))
+        if self.min_p:
+            logprobs.masked_fill_(
+                logprobs < logprobs.amax(1, keepdim=True) + math.log(self.min_p), -torch.inf
+            )
+        return logprobs
 
     def _nucleus(self, logprobs: Tensor) -> Tensor:
         if self.top_p == 1:

@@ -63,15 +63,26 @@ class Handle(Generic[T]):
 class Scheduler:
     def __init__(self, runner: ModelRunner, window: int) -> None:
         self.runner = runner
-        self.pool = KVPool.sized_for(runner.model, runner.footprint, runner.dtype, MOST_RUNNING * window)
-        self._usual_capacity, self._window = self.pool.capacity, window
+        self._window = window
         self._running: list[Handle[Any]] = []  # the oldest first
         self._lock, self._is_in_pass = RLock(), False
         self._steps, self._is_starved = 0, False
         self._waiting_tokens = self._waiting_rows = 0
         self.fair_shares: FairShares | None = None
         self._set_budgets()
+        self.limit_memory(None)
+
+    def limit_memory(self, gigabytes: float | None) -> None:
+        """Start a pool that never holds more. With None it has a share of what is free."""
+        runner, self._gigabytes = self.runner, gigabytes
+        most, memory = MOST_RUNNING * self._window, None if gigabytes is None else gigabytes * 1e9
+        self.pool = KVPool.sized_for(runner.model, runner.footprint, runner.dtype, most, memory)
+        self._usual_capacity = self.pool.capacity
         self.reset(frees_memory=True)
+
+    @property
+    def running(self) -> int:
+        return max(1, len(self._running))
 
     @property
     def is_idle(self) -> bool:
@@ -199,7 +210,12 @@ class Scheduler:
             return
         self._is_starved = batch.is_starved
         if not served:  # the oldest request alone needs more pages than there are
-            self.pool.capacity *= 2
+            if self._gigabytes is None:
+                self.pool.capacity *= 2
+            else:
+                cause = f"The text needs more than {self._gigabytes:g} GB of keys and values"
+                oldest = next(handle for work, handle in owners.items() if work.waiting)
+                _fail(oldest, BothwaysError(cause, "raise --kv-memory, or lower --window"))
             self._empty_pool(frees_memory=True)
             return
         # Repacking takes long, so all run on the original weights while any needs them.
@@ -273,6 +289,8 @@ class Scheduler:
             return None
         rows = [page.index for page in batch.rows]
         self.runner.tokens_run += len(rows)
+        if self.pool.grow():
+            self.static.forget()
         with self.runner.layout_attention():
             if (logits := self.static.run(batch.sequences, rows, compiled)) is not None:
                 return logits
@@ -290,8 +308,10 @@ class Scheduler:
             for handle in handles:
                 handle.runs_alone = True
         else:
-            cure = "use a shorter text, a lower --window or --effort, or a smaller model"
-            _fail(handles[0], BothwaysError("Out of memory", cure) if lacks_memory else error)
+            held = f"{self.pool.used:,} tokens of keys and values"
+            cause = f"Out of memory for a forward pass of {tokens:,} tokens, beside the weights and {held}"
+            cure = "lower --window or --effort, or make room with --dtype bfloat16 or --device auto"
+            _fail(handles[0], BothwaysError(cause, cure) if lacks_memory else error)
             if lacks_memory:  # the cause is gone, so the others need not crawl
                 self.pool.capacity = self._usual_capacity
                 self._set_budgets()

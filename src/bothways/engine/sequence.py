@@ -22,6 +22,7 @@ class CachedSequence(ABC):
         self._indices = array("i")  # of the same pages
         self._reads: list[tuple[int, Read]] = []  # by slot, until the step is complete
         self._is_last_batch = False
+        self._settled = 0
         self._state = SCRATCH  # the page whose recurrent state the next step starts from
 
     @property
@@ -42,6 +43,10 @@ class CachedSequence(ABC):
     @property
     def is_decoding(self) -> bool:
         return bool(self._pages) and self.waiting <= self._widths[-1]
+
+    def settle(self, length: int) -> None:
+        """The first slots of the last step, that many, will not run again."""
+        self._settled = length
 
     def complete(self) -> None:
         if self._is_last_batch:
@@ -112,7 +117,12 @@ class ExactSequence(CachedSequence):
 
     def queue(self, step: DecodeStep, run: range, reads: list[tuple[int, Read]]) -> None:
         self._horizons = _merged_horizons(self._horizons, step, run)
-        self._tokens, self._reads, self._valid = step.tokens, reads, min(self._valid, run.start)
+        self._tokens, self._reads, self._valid = (
+            step.tokens,
+            reads,
+            min(self._valid, max(run.start, self._settled)),
+        )
+        self._settled = 0
 
     def release(self, pool: KVPool) -> None:
         super().release(pool)

@@ -128,7 +128,7 @@ class TeacherForcedRequest(GenerationRequest):
     """
 
     def __init__(self, engine: LLM, window: Chunk, settings: GenerateSettings) -> None:
-        settings = settings.replace(max_tokens=len(window.tokens) - window.prompt)
+        settings = settings.replace(max_tokens=len(window.tokens) - window.prompt, draft_slots=0)
         super().__init__(
             engine,
             window.tokens[: window.prompt],

@@ -116,9 +116,10 @@ def prepare_evaluation(
         return Evaluation(task, _on_pairs(source, limit, CorrectSettings(**options)))
     if task == TRIPS:
         return Evaluation(
-            task, _on_trips(source, options.pop("column", None), limit, GenerateSettings(**options))
+            task,
+            _on_trips(source, options.pop("column", None), limit, GenerateSettings(**options, draft_slots=0)),
         )
-    settings = GenerateSettings(**options)
+    settings = GenerateSettings(**options, draft_slots=0)  # so that the passes are the method's own
     if task == "sudoku":
         return Evaluation(task, _on_puzzles(source or f"{TASK_PREFIX}{task}", limit, settings))
     if task in TASKS:
@@ -135,7 +136,7 @@ def require_harness() -> None:
 
 def _on_text(task: str, values: dict[str, Any]) -> Measure:
     settings = TextTaskSettings.picked_from(values)
-    decoding = GenerateSettings(**{name: values[name] for name in DECODING if name in values})
+    decoding = GenerateSettings(**{name: values[name] for name in DECODING if name in values}, draft_slots=0)
     if task == "mauve" and find_spec("mauve") is None:
         raise BothwaysError(
             "MAUVE is not installed", "run `pip install mauve-text`, which is the extra [mauve]"

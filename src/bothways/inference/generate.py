@@ -1,6 +1,7 @@
 """`generate`: run a method's sampler on the engine, draw tokens, and turn them into text."""
 
 import codecs
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,11 +14,13 @@ from bothways.config import GenerateSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
 from bothways.engine.layouts import PendingGradient
-from bothways.engine.reductions import Draw, Read, noise_keys
+from bothways.engine.reductions import Draw, Read, Steer, noise_keys
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.sequence import CachedSequence, ExactSequence, StaleSequence
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
+from bothways.inference.lookup import MOST_SLOTS, PromptLookup, least_chance
+from bothways.inference.steering import Steering
 from bothways.llm import LLM
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.sampler import DecodeStep, Generation, Prediction
@@ -59,6 +62,12 @@ def generate_requests(
 ) -> Iterator[Request[GenerateResult]]:
     engine.runner.require_causal("generate")
     engine.sampler.check(settings)
+    if settings.draft_slots and (
+        engine.runner.mixers or settings.json_schema is not None or settings.cache != "exact"
+    ):
+        raise BothwaysError(
+            "Drafts need the exact cache, no schema and no recurrent layers", "drop --draft-slots"
+        )
 
     @cache
     def chat() -> Chat:
@@ -148,8 +157,21 @@ class GenerationRequest:
         allowed = special.ends | {*special.spellings} - {mask}
         self._rng, self._draw = (
             Random(seed),
-            Draw(engine.tokenizer, settings.temperature, settings.top_p, allowed),
+            Draw(
+                engine.tokenizer,
+                settings.temperature,
+                settings.top_p,
+                allowed,
+                settings.top_k,
+                settings.min_p,
+            ),
         )
+        self._spare_keys = deque[tuple[int, int]]()  # of places that a wrong draft reached
+        self._steering = Steering(engine.tokenizer, settings, special.ends)
+        # A recurrent state cannot go back to before a wrong draft, and neither can a schema's.
+        can_go_back = settings.cache == "exact" and not engine.runner.mixers and settings.json_schema is None
+        drafts = can_go_back and self.sampler.accepts("draft_slots") and settings.draft_slots != 0
+        self._lookup = PromptLookup() if drafts else None
 
     def run(self) -> Request[bool]:
         """Generate to the end. Return whether the start of the text left the window."""
@@ -168,20 +190,57 @@ class GenerationRequest:
             # A canvas keeps one spare mask, at which the text can end.
             self._window = range(first, min(generation.limit + 1, first + room))
             for step in self.sampler.decode(generation, self._window):
-                draws = yield from self._forward(step, sequence)
-                yield from self.commit([*step.predictions], draws)
+                self.passes += 1
+                if drafts := self._drafts():
+                    yield from self._check(step, drafts, sequence)
+                else:
+                    draws = yield from self._forward(step, sequence)
+                    yield from self.commit([*step.predictions], draws)
+                self._show(max(step.predictions))
         return first > 0
+
+    def _drafts(self) -> list[int]:
+        if self._lookup is None:
+            return []
+        engine, generation, slots = self.engine, self.generation, self.settings.draft_slots
+        room = min(generation.limit, self._window.stop) - len(generation.tokens) - 1
+        least = 0 if slots else least_chance(engine.scheduler.running, engine.runner.device)
+        return self._lookup.draft(generation.tokens, min(room, slots or MOST_SLOTS), least)
+
+    def _check(self, step: DecodeStep, drafts: list[int], sequence: CachedSequence) -> Request[None]:
+        """Run a step with drafts after it, and commit the model's own tokens for as long as they agree."""
+        assert step.run is not None
+        [(index, slot)], tokens = step.predictions.items(), step.tokens + drafts
+        run, predictions = (
+            range(step.run.start, len(tokens)),
+            {index + at: slot + at for at in range(len(drafts) + 1)},
+        )
+        keys = [self._next_keys() for _ in predictions]
+        self._spare_keys.extendleft(reversed(keys))
+        checked = DecodeStep(tokens, predictions, run, self.sampler.horizons(run, len(tokens)))
+        draws = yield from self._forward(checked, sequence, drafts)
+        for at, draw in enumerate(draws):
+            yield from self.commit([index + at], [draw])
+            if self.generation.finish is not None or self.generation.tokens[-1:] != drafts[at : at + 1]:
+                self._spare_keys.extendleft(reversed(keys[at + 1 :]))
+                sequence.settle(len(step.tokens) + at)
+                return
+
+    def _next_keys(self) -> tuple[int, int]:
+        return self._spare_keys.popleft() if self._spare_keys else noise_keys(self._rng)
 
     def commit(self, indices: Sequence[int], draws: Sequence[Sequence[float]]) -> Request[None]:
         """Commit some of a step's predictions, which start at the first mask. Each is a result of `Draw`."""
         generation, chosen = self.generation, self.choose(indices, draws)
         generation.ahead |= chosen
-        self.passes += 1
         if self.settings.revise is None or (len(chosen) == len(indices) and not (yield from self._revise())):
             while generation.finish is None and len(generation.tokens) in generation.ahead:
                 self._append(generation.ahead.pop(len(generation.tokens)))
+
+    def _show(self, last_index: int) -> None:
+        generation = self.generation
         if self._watch is not None:
-            end = 0 if generation.finish else max([*indices, *generation.ahead]) + 1
+            end = 0 if generation.finish else max([last_index, *generation.ahead]) + 1
             later = (generation.ahead.get(index) for index in range(len(generation.tokens), end))
             self._watch(
                 self._streamable_text(),
@@ -204,12 +263,22 @@ class GenerationRequest:
         """A token whose log probability at that index comes back with the draw."""
         return 0
 
-    def _forward(self, step: DecodeStep, sequence: CachedSequence) -> Request[list[list[float]]]:
+    def _forward(
+        self, step: DecodeStep, sequence: CachedSequence, drafts: Sequence[int] = ()
+    ) -> Request[list[list[float]]]:
         """Run a decode step, and draw a token for each of its predictions."""
         draws: list[list[float]] = []
         reads = [
-            (slot, Read(self._draw, (self.target(index), *noise_keys(self._rng)), draws.append))
-            for index, slot in step.predictions.items()
+            (
+                slot,
+                Read(
+                    self._draw,
+                    (self.target(index), *self._next_keys()),
+                    draws.append,
+                    self._steer(drafts[:at]),
+                ),
+            )
+            for at, (index, slot) in enumerate(step.predictions.items())
         ]
         if step.run is None:
             trie = self.engine.new_trie(self._special.first)
@@ -219,6 +288,14 @@ class GenerationRequest:
             sequence.queue(step, step.run, reads)
             yield [sequence]
         return draws
+
+    def _steer(self, drafts: Sequence[int]) -> Steer | None:
+        if not self._steering.is_needed:
+            return None
+        generation = self.generation
+        return self._steering.after(
+            [*generation.tokens, *generation.ahead.values(), *drafts], generation.start
+        )
 
     def _revise(self) -> Request[bool]:
         """Mask some of a finished block again, once for each block. Return whether that happened.
@@ -250,6 +327,9 @@ class GenerationRequest:
             piece if generation.tokens else piece.removeprefix(tokenizer.prefix_space)
         )
         generation.tokens.append(token)
+        self._steering.accept(token)
+        if self._lookup is not None:
+            self._lookup.learn(generation.tokens)
         places = (self.text.find(stop, max(0, searched - len(stop))) for stop in self.settings.stop)
         if found := [at for at in places if at >= 0]:
             self.text, generation.finish = self.text[: min(found)], "stop"
@@ -275,5 +355,5 @@ class GenerationRequest:
         block = sampler.block_size
         shares = self.settings.cache != "none"
         if sampler.is_causal:
-            return ExactSequence([1], shares)
+            return ExactSequence([1] if self._lookup is None else [1, 4, 1 + MOST_SLOTS], shares)
         return ExactSequence([block + sampler.shift, 2 * block], shares, unsettled=block + sampler.shift)

@@ -127,6 +127,13 @@ class Proposer:
             width = widths.first if step == 0 else widths.per_word if step < gap.min_words else widths.later
             bonus = hint if step == 0 else hint.new_zeros(())
             floor = self._floor()
+            if (
+                step and not self._search.selector.samples
+            ):  # no token can lift what is below the floor already
+                self._untried[False] += [
+                    one.node.logprob for one in beam if one.priority <= floor and not one.fills
+                ]
+                beam = [hypothesis for hypothesis in beam if hypothesis.priority > floor]
             choices = self._steps(beam, rows, bonus)
             rows.clear()
             for steps in choices:

@@ -78,7 +78,7 @@ class Sampler(ABC):
     """Subclass it as a frozen dataclass, and return an instance from `Method.make_sampler`."""
 
     name: ClassVar[str]  # samplers of one name use the same kind of attention
-    options: ClassVar[tuple[str, ...]] = ()  # which of threshold, per_pass, block, cache and revise it varies
+    options: ClassVar[tuple[str, ...]] = ()  # which of the decoding options it takes
     has_exact_cache: ClassVar[bool] = True
     is_causal: ClassVar[bool] = False
     is_bidirectional: ClassVar[bool] = False
@@ -118,6 +118,10 @@ class Sampler(ABC):
         for name, reason in UNSUPPORTED.items():
             if getattr(settings, name) is not None and not self.accepts(name):
                 raise BothwaysError(*reason)
+        if settings.draft_slots and not self.accepts("draft_slots"):
+            raise BothwaysError("Only a causal model with a KV cache checks drafts", "drop --draft-slots")
+        if settings.json_schema is not None and not self.is_causal:
+            raise BothwaysError("This model does not write from left to right", "drop --json-schema")
         if settings.cache == "static" and not self.has_exact_cache:
             raise BothwaysError("This model has no exact KV cache to make static", "drop --cache")
 
@@ -135,6 +139,7 @@ class CausalSampler(Sampler):
 
     name = "causal"
     is_causal = True
+    options: ClassVar[tuple[str, ...]] = ("draft_slots",)
 
     def decode(self, generation: Generation, window: range) -> Iterator[DecodeStep]:
         cached = 0
@@ -153,6 +158,7 @@ class QuerySampler(CausalSampler):
     """One token at a time with no KV cache, for a model that cannot run a cached causal pass."""
 
     has_exact_cache = False
+    options: ClassVar[tuple[str, ...]] = ()
 
     def decode(self, generation: Generation, window: range) -> Iterator[DecodeStep]:
         while generation.continues_in(window):

@@ -56,8 +56,10 @@ def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
         if name not in DTYPES:
             raise BothwaysError(f"Unknown dtype {name!r}", f"use {', '.join(DTYPES)} or {FASTEST}")
         return DTYPES[name]
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # or the first card would answer for it
+            if torch.cuda.is_bf16_supported(including_emulation=False):
+                return torch.bfloat16
     return torch.float32
 
 

@@ -23,8 +23,10 @@ USUAL_SHARE = 0.25
 STATES_SHARE = 0.5  # of the pool, on a model with recurrent layers
 MOST_STATES = 256
 MOST_PAGES = 2**21  # each also costs a few hundred bytes of bookkeeping
-# A CPU commits memory only when it is first written, so idle pages are reused before new ones are touched.
-IDLE_PAGES_ON_CPU = 8192
+MOST_IDLE_PAGES = 8192  # beyond this many, they are reused before more memory is taken
+# A CPU commits memory only when it is first written. Elsewhere the storage starts small, and doubles.
+GROWING_DEVICES = ("cuda", "mps")
+FEWEST_PAGES = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +49,10 @@ class Footprint:
 
 
 class KVPool:
-    def __init__(self, capacity: int, most_idle: int | None = None, most_states: int = MOST_STATES) -> None:
+    def __init__(
+        self, capacity: int, most_idle: int | None = None, most_states: int = MOST_STATES, grows: bool = False
+    ) -> None:
+        self._grows = grows
         self.states = StatePool(most_states)
         self.capacity, self._most_idle = capacity, most_idle or MOST_PAGES
         self.root = Page()  # the parent of every text's first token
@@ -57,22 +62,48 @@ class KVPool:
         self.forget()
 
     @staticmethod
-    def sized_for(model: Any, footprint: Footprint, dtype: torch.dtype, most: int) -> "KVPool":
-        """As many pages as fit in the free memory, up to `most`. The first forward pass allocates them."""
+    def sized_for(
+        model: Any, footprint: Footprint, dtype: torch.dtype, most: int, memory: float | None = None
+    ) -> "KVPool":
+        """As many pages as fit in that many bytes or in the free memory, up to `most`."""
         devices = {weight.device for weight in model.parameters()}
         free = min(free_memory(device) * SHARE.get(device.type, USUAL_SHARE) for device in devices)
+        free = free if memory is None else memory / len(devices)
         numbers = free * len(devices) / dtype.itemsize
         # A state is in float32 whatever the model's precision.
         states = min(MOST_STATES, int(STATES_SHARE * free * len(devices) / max(1, 4 * footprint.state)))
         pages = (numbers - states * footprint.state) / max(
             1, footprint.keys_and_values + footprint.mixer_inputs
         )
-        most_idle = None if any(device.type == "cuda" for device in devices) else IDLE_PAGES_ON_CPU
-        return KVPool(max(1, min(int(pages), most, MOST_PAGES)), most_idle, max(1, states))
+        grows = any(device.type in GROWING_DEVICES for device in devices)
+        return KVPool(max(1, min(int(pages), most, MOST_PAGES)), MOST_IDLE_PAGES, max(1, states), grows)
 
     @property
     def available(self) -> int:
         return self.capacity - self.used
+
+    @property
+    def rows(self) -> int:
+        """Of each layer's storage."""
+        if not self._grows:
+            return 1 + self.capacity
+        needed = max(FEWEST_PAGES, 1 << (self._untouched - 1).bit_length())
+        return max(min(needed, 1 + self.capacity), len(self.layers[0]) if self.layers else 0)
+
+    @property
+    def held(self) -> int:
+        """The bytes of its storage."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    def grow(self) -> bool:
+        """Make room for every page that has been handed out. Return whether the storage has moved."""
+        rows = self.rows
+        if not self.layers or len(self.layers[0]) >= rows:
+            return False
+        for number, layer in enumerate(self.layers):
+            self.layers[number] = layer.new_empty(rows, *layer.shape[1:])
+            self.layers[number][: len(layer)] = layer
+        return True
 
     def forget(self) -> None:
         """Drop every page. Nothing may still hold one."""

@@ -30,7 +30,7 @@ from bothways.errors import BothwaysError, first_line
 from bothways.hub import HubUnreachableError, is_not_found
 from bothways.model.classes import model_class
 from bothways.model.copy_adapter import restrict_to_copies
-from bothways.model.device import free_memory
+from bothways.model.device import free_memory, is_out_of_memory
 from bothways.model.gguf import gguf_config, gguf_file, gguf_model, gguf_tokenizer
 from bothways.model.precision import NARROW, merged
 from bothways.model.published import Published, UnknownAttentionError, recognised, unknown_variant
@@ -368,6 +368,11 @@ def _unknown(name: str) -> BothwaysError:
 
 
 def _unusable(name: str, error: Exception) -> BothwaysError:
+    if is_out_of_memory(error):
+        return BothwaysError(
+            f"Out of memory for the weights of {name}",
+            "use --dtype bfloat16 or 4bit, or --device auto; in training, --tuning qlora or --fsdp",
+        )
     if "trust_remote_code" in str(error):
         cause = "it needs remote code, which bothways never runs"
     elif "Unrecognized configuration class" in str(error):

@@ -31,6 +31,7 @@ ALIGNMENT = 16  # of a mask's rows, without which CUDA's kernel pads the mask ag
 MOST_GROUPS = 4
 GATHER_COST = 8  # gathering a column takes about as long as attending to it from this many queries
 SMALLEST_BUCKET = 256
+FEWEST_COLUMNS = 128
 
 
 @dataclass(slots=True)
@@ -163,6 +164,7 @@ class Costs:
     call: float  # one more attention call costs as much as this many pairs of a query and a column
     most_columns: int  # in one call, since their keys and values are copied
     reads_in_place: bool = False  # whether consecutive pages may be used as they are, with no padding
+    rounds_shapes: bool = False  # where a kernel is prepared or kept for each shape
 
     @staticmethod
     def of(footprint: Footprint, device: torch.device, dtype: torch.dtype) -> "Costs":
@@ -171,7 +173,7 @@ class Costs:
         operations, size = (1e7, 2**22) if is_cpu else (1e10, 2**30)
         layers = max(1, footprint.attention_layers)
         columns = layers * size // max(1, footprint.keys_and_values * dtype.itemsize)
-        return Costs(layers * operations / max(1, footprint.pair_operations), columns, is_cpu)
+        return Costs(layers * operations / max(1, footprint.pair_operations), columns, is_cpu, not is_cpu)
 
 
 def grouped_batch(
@@ -189,7 +191,14 @@ def grouped_batch(
     shape = BatchShape(len(tokens), max(1, len(rows)), tuple(groups))
     parts = [tokens, positions, pages, _places(pages, rows, shape.rows)]
     if shape.padded > shape.tokens:
-        lengths = np.array([len(one.tokens) for one in tiles])
+        # A spare sequence has no tokens of its own.
+        spares = (group.sequences - len(members) for members, group in zip(found[0], groups, strict=True))
+        lengths = np.concatenate(
+            [
+                [len(one.tokens) for one in members] + [0] * spare
+                for members, spare in zip(found[0], spares, strict=True)
+            ]
+        )
         widths = np.repeat([group.queries for group in groups], [group.sequences for group in groups])
         within = np.arange(shape.padded) - np.repeat(widths.cumsum() - widths, widths)
         last = np.repeat(lengths - 1, widths)
@@ -219,8 +228,7 @@ def fixed_batch(sequences: Sequence[PagedSequence], rows: Sequence[int], shape: 
     for place, one in enumerate(sequences):
         head[0, place, : len(one.tokens)] = one.tokens
         head[2:0:-1, place, : len(one.tokens)] = one.columns[:2, one.own]
-    members = [*sequences, *[sequences[0]] * (group.sequences - len(sequences))]
-    parts = [head, _places(head[2].ravel(), rows, shape.rows), *_described(members, group)]
+    parts = [head, _places(head[2].ravel(), rows, shape.rows), *_described(sequences, group)]
     return PagedBatch(shape, np.concatenate(parts, axis=None))
 
 
@@ -251,6 +259,16 @@ def _group_of(members: Sequence[PagedSequence], costs: Costs) -> Group:
     if costs.reads_in_place and len(members) == 1 and not is_dense and (np.diff(pages) == 1).all():
         return Group(1, queries, len(pages), ranks, first_page=int(pages[0]))
     columns = _rounded_up(max(one.columns.shape[1] for one in members), ALIGNMENT)
+    if costs.rounds_shapes:
+        count, queries = _power_of_two(len(members)), _power_of_two(queries)
+        queries *= 1 if queries.bit_length() % 2 or queries > TILE else 2  # a power of four
+        return Group(
+            count,
+            queries,
+            max(FEWEST_COLUMNS, _power_of_two(columns)),
+            1 if ranks == 1 else queries,
+            is_dense,
+        )
     return Group(len(members), queries, columns, ranks, is_dense)
 
 
@@ -260,7 +278,7 @@ def _described(members: Sequence[PagedSequence], group: Group) -> list[Integers]
     ranks, positions = np.empty((count, group.ranks), np.int32), np.empty((count, queries), np.int32)
     columns = np.zeros((4, count, group.columns), np.int32)
     dense = np.zeros((count, queries, group.columns) if group.is_dense else 0, np.bool_)
-    for place, one in enumerate(members):
+    for place, one in enumerate([*members, *[members[0]] * (count - len(members))]):
         length, width = len(one.tokens), one.columns.shape[1]
         # A masked column must still hold finite numbers, so padding repeats one of the sequence's own pages.
         columns[0, place, width:] = one.columns[0, 0]
@@ -376,7 +394,9 @@ class PagedMetadata:
         if self._layer == len(self._layers):
             self._layers.append(new.new_empty(self._pages, *new.shape[1:]))
         self._layer += 1
-        return self._layers[self._layer - 1].index_copy_(0, self._inputs_on(new.device).pages, new)
+        stored, pages = self._layers[self._layer - 1], self._inputs_on(new.device).pages
+        # On MPS, index_copy_ may visit the whole destination.
+        return stored.index_put_((pages,), new) if new.is_mps else stored.index_copy_(0, pages, new)
 
     def _attend(
         self, given: AttentionInputs, queries: Tensor, stored: Tensor, inputs: _OnDevice, number: int

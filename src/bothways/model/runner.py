@@ -9,11 +9,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from bothways.errors import BothwaysError
 from bothways.layout.builders import tree_layout
@@ -30,7 +31,7 @@ from bothways.model.hooks import (
     stopping_before_head,
     trace_head,
 )
-from bothways.model.kernels import AttentionInputs
+from bothways.model.kernels import BACKENDS, AttentionInputs
 from bothways.model.kv_cache import Footprint, KVPool
 from bothways.model.paged import BatchShape, PagedBatch, PagedMetadata
 from bothways.model.precision import Widened
@@ -66,6 +67,7 @@ class ModelRunner:
             if isinstance(module, nn.Embedding)
             and "position_ids" in inspect.signature(module.forward).parameters
         ]
+        self.is_spread = len({*getattr(model, "hf_device_map", {}).values()}) > 1
         self.mixers, self.stops = find_mixers(model), Stops()
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
 
@@ -165,14 +167,28 @@ class ModelRunner:
         rows = to_device(packed_slots(layouts), self.device)
         self.tokens_run += len(rows)
         with self.layout_attention(), CurrentPass(metadata):
-            logits: Tensor = self.forward(
-                input_ids=to_device(torch.cat([layout.tokens for layout in layouts])[None], self.device),
+            tokens = to_device(torch.cat([layout.tokens for layout in layouts]), self.device)
+            return self._logits(
+                rows,
+                input_ids=tokens[None],
                 position_ids=to_device(positions[None] + self.first_position, self.device),
-                use_cache=False,
-                return_dict=True,
-                **({"logits_to_keep": rows} if self._slices_logits else {}),
-            ).logits[0]
-        return logits if self._slices_logits else logits.index_select(0, rows)
+            )
+
+    def _logits(self, rows: Tensor, **inputs: Tensor) -> Tensor:
+        """[rows, vocabulary], for the indices of one row's slots or for a mask over several rows.
+
+        The model applies its own head, since several families scale or cap what comes out of it.
+        """
+        forward = partial(self.forward, **inputs, use_cache=False, return_dict=True)
+        if self._slices_logits and not self.is_spread:
+            logits: Tensor = forward(logits_to_keep=rows).logits
+            return logits.reshape(-1, logits.shape[-1])
+        if not self._slices_logits:
+            return _chosen(forward().logits, rows)
+        # accelerate would move the indices to the first card, and the last one has the states.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, states: _chosen(states[0], rows)[None]):
+            return cast(Tensor, forward().logits[0])
 
     def run_to_states(self, metadata: AttentionMetadata) -> Tensor:
         """The same, but only as far as the input of `output_layer` [predictions, width]."""
@@ -184,7 +200,7 @@ class ModelRunner:
         """Logits for the batch's rows. Call it within `layout_attention`."""
         values = to_device(batch.values, self.device)
         copies = None if batch.copies is None else to_device(batch.copies, self.device)
-        return self.paged_logits(batch.shape, values, pool.layers, 1 + pool.capacity, copies, recurrence)
+        return self.paged_logits(batch.shape, values, pool.layers, pool.rows, copies, recurrence)
 
     def paged_logits(
         self,
@@ -199,14 +215,8 @@ class ModelRunner:
         metadata = PagedMetadata(shape, values, layers, pages, copies, recurrence)
         given = metadata.inputs
         with CurrentPass(metadata):
-            logits: Tensor = self.forward(
-                input_ids=given.tokens[None],
-                position_ids=given.positions[None] + self.first_position,
-                use_cache=False,
-                return_dict=True,
-                **({"logits_to_keep": given.rows} if self._slices_logits else {}),
-            ).logits[0]
-        return logits if self._slices_logits else logits.index_select(0, given.rows)
+            positions = given.positions + self.first_position if self.first_position else given.positions
+            return self._logits(given.rows, input_ids=given.tokens[None], position_ids=positions[None])
 
     def run_plain(self, texts: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]]) -> Tensor:
         """Logits at the wanted (increasing) indices of each text, by the model's own causal attention."""
@@ -218,16 +228,8 @@ class ModelRunner:
             keep[row, list(indices)] = True
         self.tokens_run += int(keep.sum())
         tokens, keep = tokens.to(self.device), keep.to(self.device)
-        # The model applies its own head: several families scale or cap what comes out of it.
         with _PASS_LOCK:
-            logits: Tensor = self.forward(
-                input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),
-                use_cache=False,
-                return_dict=True,
-                **({"logits_to_keep": keep} if self._slices_logits else {}),
-            ).logits
-        return logits.reshape(-1, logits.shape[-1]) if self._slices_logits else logits[keep]
+            return self._logits(keep, input_ids=tokens, attention_mask=torch.ones_like(tokens))
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -254,6 +256,7 @@ class ModelRunner:
             try:
                 with ExitStack() as changes:
                     if native != attention.NAME:
+                        changes.enter_context(sdpa_kernel(BACKENDS))
                         changes.enter_context(reading_ancestors(self.mixers))
                         for table in self._position_tables:
                             changes.enter_context(
@@ -262,6 +265,11 @@ class ModelRunner:
                     yield
             finally:
                 self.config._attn_implementation_internal = native
+
+
+def _chosen(states: Tensor, rows: Tensor) -> Tensor:
+    rows = rows.to(states.device)
+    return states[rows] if rows.dtype == torch.bool else states[0].index_select(0, rows)
 
 
 def _with_our_positions(

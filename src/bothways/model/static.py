@@ -45,6 +45,11 @@ class StaticSteps:
         self._steps: dict[tuple[BatchShape, bool], tuple[Tensor, Replay]] = {}
         self._logits: Tensor | None = None  # one buffer for all buckets, or each would keep its own
         self._graph_memory: Any = None
+        self._stream: Any = None  # graphs reuse each other's memory only on one stream
+
+    def forget(self) -> None:
+        """The pool's storage has moved, so each step is recorded again when it is next needed."""
+        self._steps, self._graph_memory = {}, None
 
     def run(self, sequences: Sequence[PagedSequence], rows: Sequence[int], compiled: bool) -> Tensor | None:
         """The logits, which the next call overwrites. None if this batch should run as it is."""
@@ -73,7 +78,7 @@ class StaticSteps:
     def _prepared(self, shape: BatchShape, inputs: Tensor, compiled: bool) -> Replay:
         def step() -> None:
             forward = _run_compiled if compiled else ModelRunner.paged_logits
-            logits = forward(self._runner, shape, inputs, self._pool.layers, 1 + self._pool.capacity)
+            logits = forward(self._runner, shape, inputs, self._pool.layers, self._pool.rows)
             if self._logits is None:
                 self._logits = logits.new_empty(MOST_TOKENS, logits.shape[1])
             self._logits[: shape.rows] = logits
@@ -90,7 +95,8 @@ class StaticSteps:
     def _captured(self, step: Replay) -> Replay:
         """Running a step again is harmless, since it writes the same values to the same pages."""
         with torch.cuda.device(self._runner.device):
-            stream, usual = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+            stream = self._stream = self._stream or torch.cuda.Stream()
+            usual = torch.cuda.get_sync_debug_mode()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
                 step()  # libraries allocate their workspaces on first use

@@ -23,6 +23,7 @@ from bothways.model.kernels import AttentionInputs
 EMPTY, PARTIAL, FULL = range(3)
 TILE_QUERIES, TILE_KEYS = 256, 64
 FLEX_TILE = 128
+FLEX_VARIANTS = 256
 HIDDEN = -1e30  # not -inf: the normaliser of a row that attends to nothing in a run must still be a number
 NO_WINDOW = 2**30
 
@@ -209,7 +210,10 @@ def flex(
 def compiled_flex() -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, dynamic=True)
+    # Each head width, precision and cap is a variant, and past dynamo's limit one would run unfused.
+    return torch._dynamo.config.patch(recompile_limit=FLEX_VARIANTS)(
+        torch.compile(flex_attention, dynamic=True)
+    )
 
 
 @cache

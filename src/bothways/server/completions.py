@@ -5,15 +5,14 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
 import regex
 import torch
-from pydantic import AfterValidator, BaseModel, Field
 from torch import Tensor
 
 from bothways import limits
-from bothways.config import DEFAULT_EFFORT, FillSettings, GenerateSettings
+from bothways.config import FillSettings, GenerateSettings
 from bothways.engine.reductions import Read, Reduction, best_first, stacked
 from bothways.engine.scheduler import Request
 from bothways.errors import BothwaysError
@@ -23,44 +22,14 @@ from bothways.inference.gaps import Gap, Template, free_gap, line_gap
 from bothways.inference.generate import GenerationRequest, SpecialTokens, require_room
 from bothways.llm import LLM
 from bothways.model.tokenizer import FIM_SPELLINGS
-from bothways.server.routes import Seed, Stops
 
 # An editor sends whole files, and what lies far from the cursor costs time and changes little.
 PREFIX_CHARACTERS = 2_000
 SUFFIX_CHARACTERS = 300
-SMALLEST_TOP_P = 0.001
 NAME = re.compile(r"(?<![\w.])[^\W\d]\w+")
 SUGGESTED_NAMES = 6
 REPEATED_LINES = 3
 UNFINISHED_END = re.compile(r"\s*(\w+|[-+*/<>=!&|:.]+)?$")  # a name or an operator that may go on
-
-
-def lowered_to(limit: int) -> AfterValidator:
-    """For a limit that a client sets. One that is above ours, or negative to mean none, becomes ours."""
-    return AfterValidator(lambda asked: min(asked, limit) if asked >= 0 else limit)
-
-
-TokenLimit = Annotated[int, lowered_to(limits.SERVED_TOKENS)]
-
-
-class SamplingBody(BaseModel):
-    """Clients send many fields that mean nothing here, and those are ignored."""
-
-    model: Any = Field(None, description="Accepted and ignored.")
-    temperature: float | None = None
-    top_p: float | None = None
-    stop: Stops | None = None
-    seed: Seed | None = None
-    stream: bool | None = None
-    effort: Annotated[int, Field(ge=1), lowered_to(limits.SERVED_EFFORT)] = DEFAULT_EFFORT
-
-    def settings(self, max_tokens: int, usual_temperature: float) -> GenerateSettings:
-        temperature = usual_temperature if self.temperature is None else self.temperature
-        top_p = max(self.top_p, SMALLEST_TOP_P) if temperature and self.top_p is not None else 1.0
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return GenerateSettings(
-            max_tokens=max(1, max_tokens), temperature=temperature, top_p=top_p, stop=(*filter(None, stops),)
-        )
 
 
 @dataclass(frozen=True)
@@ -101,6 +70,7 @@ class Prompt:
 def continuation(
     engine: LLM, prompt: Prompt, settings: GenerateSettings, seed: int | None, watch: Callable[[str], None]
 ) -> Request[Choice]:
+    engine.sampler.check(settings)
     own_seed = seed_for(prompt.text, seed)
     request = GenerationRequest(
         engine, prompt.tokens, settings, own_seed, lambda text, _: watch(text), prompt.special

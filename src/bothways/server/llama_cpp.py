@@ -9,11 +9,12 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from bothways import limits
 from bothways.engine.scheduler import Request
-from bothways.server.completions import Choice, Cursor, Prompt, SamplingBody, TokenLimit, continuation
+from bothways.server.completions import Choice, Cursor, Prompt, continuation
+from bothways.server.fields import SamplingBody, TokenLimit
 from bothways.server.replies import answer
 from bothways.server.routes import example
 from bothways.server.worker import Send, Worker
@@ -25,7 +26,11 @@ NOTHING = Choice("", "length", [])
 
 
 class LlamaBody(SamplingBody):
-    n_predict: TokenLimit = Field(limits.SERVED_TOKENS, description="0 only puts the prompt into the cache.")
+    n_predict: TokenLimit = Field(
+        limits.SERVED_TOKENS,
+        validation_alias=AliasChoices("n_predict", "max_tokens"),
+        description="0 only puts the prompt into the cache.",
+    )
     t_max_predict_ms: float = Field(
         0, allow_inf_nan=False, description="Reply with the best so far, this long after the prompt is read."
     )
@@ -130,6 +135,7 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
         yield _picked(last, body.response_fields) if body.response_fields else last
 
     async def fill(body: LlamaBody, cursor: Cursor, client: HttpRequest) -> Response:
+        body.checked(is_fill=True)
         events = worker.results(client, lambda send: filling(body, cursor, send))
         return await answer(client, replies(body, events, only_grows=False), bool(body.stream))
 
@@ -150,7 +156,7 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
         """llama.cpp's completion. A prompt in a code model's fill-in-the-middle form gets a fill."""
         if (cursor := Cursor.in_prompt(body.prompt, body.settings(body.n_predict, TEMPERATURE))) is not None:
             return await fill(body, cursor, client)
-        prompt = Prompt.read(engine, body.prompt)
+        prompt = Prompt.read(engine, body.checked().prompt)
         events = worker.results(client, lambda send: continuing(body, prompt, send))
         return await answer(client, replies(body, events, only_grows=True), bool(body.stream))
 

@@ -1,11 +1,12 @@
 """OpenAI's routes: models, completions and chat completions."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, product
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 from fastapi import APIRouter, Response
@@ -18,21 +19,21 @@ from bothways.data.conversation import read_conversation, read_messages
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
 from bothways.inference.generate import SpecialTokens, require_room
+from bothways.inference.steering import Steering
 from bothways.llm import LLM
 from bothways.server.completions import (
     Choice,
     Cursor,
     Prompt,
-    SamplingBody,
     ScoredToken,
-    TokenLimit,
     continuation,
-    lowered_to,
     scored_tokens,
     token_bytes,
 )
+from bothways.server.fields import SamplingBody, TokenLimit, lowered_to
 from bothways.server.replies import answer, reply
 from bothways.server.routes import example
+from bothways.server.tool_calls import message_of, response_template
 from bothways.server.worker import Send, Worker
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -74,6 +75,8 @@ class ChatBody(OpenAIBody):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
@@ -118,6 +121,12 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
 
         return await answer(client, worker.results(client, whole), bool(body.stream), last="[DONE]")
 
+    async def prepare(settings: GenerateSettings, prompt: Prompt) -> None:
+        """Refuse a bias or a schema before a stream begins, and compile the schema while others go on."""
+        engine.sampler.check(settings)
+        if settings.logit_bias or settings.json_schema is not None:
+            await asyncio.to_thread(Steering, engine.tokenizer, settings, prompt.special.ends)
+
     @router.get("/v1/models")
     async def models() -> Response:
         """The one model that is loaded, as OpenAI lists its own."""
@@ -138,6 +147,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
             Cursor.between(one, body.suffix, settings) if body.suffix else Cursor.in_prompt(one, settings)
             for one in body.prompts
         ]
+        body.checked(is_fill=all(cursors))
         if filled := [*filter(None, cursors)] * all(cursors):
             if body.logprobs is not None:
                 raise BothwaysError("A fill has no logprobs here", "use /fill")
@@ -145,7 +155,8 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
             return await respond(
                 body, client, "text_completion", given, lambda send: _fills(engine, body, filled, send)
             )
-        prompts = [Prompt.read(engine, one) for one in body.prompts]
+        prompts = await asyncio.to_thread(lambda: [Prompt.read(engine, one) for one in body.prompts])
+        await prepare(settings, prompts[0])
 
         def work(send: Send) -> Request[list[Part]]:
             pairs = enumerate(product(prompts, range(body.n or 1)))
@@ -156,8 +167,18 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, client: HttpRequest) -> Response:
-        """OpenAI's chat completions, in the model's own template. A tool call comes back as text."""
+        """OpenAI's chat completions, in the model's own template."""
         engine.runner.require_causal("generate")
+        most = next(
+            (one for one in (body.max_completion_tokens, body.max_tokens) if one is not None),
+            limits.SERVED_TOKENS,
+        )
+        if not most:
+            raise BothwaysError('A chat needs "max_tokens" of at least 1', "raise it, or leave it out")
+        if body.checked().top_logprobs and not body.logprobs:
+            raise BothwaysError('"top_logprobs" needs "logprobs"', "set that to true")
+        if body.tool_choice == "none":
+            body.tools = None
         messages = [
             one | {"role": "system"} if one.get("role") == "developer" else one for one in body.messages
         ]
@@ -166,17 +187,26 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
             raise BothwaysError(
                 f"The limit is {2 * limits.SERVED_CHARACTERS:,} characters a chat", "shorten it"
             )
-        first, *tokens = chat().prompt(conversation)
+        try:
+            first, *tokens = await asyncio.to_thread(chat().prompt, conversation)
+        except BothwaysError as error:  # a request cannot name another template
+            if "--chat-template" not in str(error.cure):
+                raise
+            raise BothwaysError(error.cause, "leave that out of the request, or use another model") from None
+        reads_calls = bool(body.tools) and await asyncio.to_thread(response_template, engine) is not None
         require_room(engine, len(tokens))
         prompt = Prompt(conversation.last_text, tokens, SpecialTokens(first, chat().ends, chat().markup))
-        most = body.max_completion_tokens or body.max_tokens or limits.SERVED_TOKENS
         settings = body.settings(min(most, max(COMPLETION_TOKENS, engine.window - 1 - len(tokens))), 1.0)
         if not engine.tokenizer.pretrained.chat_template:
             settings = settings.replace(stop=(*settings.stop, NEXT_USER))
+        await prepare(settings, prompt)
 
         def work(send: Send) -> Request[list[Part]]:
             return gather(
-                [_answer(engine, body, settings, prompt, index, send) for index in range(body.n or 1)]
+                [
+                    _answer(engine, body, settings, prompt, reads_calls, index, send)
+                    for index in range(body.n or 1)
+                ]
             )
 
         return await respond(body, client, "chat.completion", 1 + len(tokens), work)
@@ -185,7 +215,9 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
 
 
 def _fills(engine: LLM, body: CompletionBody, cursors: list[Cursor], send: Send) -> Request[list[Part]]:
-    found = yield from gather([cursor.fills(engine, body.n or 1, body.effort) for cursor in cursors])
+    found = [[Choice("", "length", [])] * (body.n or 1) for _ in cursors]
+    if body.max_tokens != 0:
+        found = yield from gather([cursor.fills(engine, body.n or 1, body.effort) for cursor in cursors])
     parts: list[Part] = []
     for prompt, choices in zip(body.prompts, found, strict=True):
         for choice in choices:
@@ -225,9 +257,16 @@ def _completion(
 
 
 def _answer(
-    engine: LLM, body: ChatBody, settings: GenerateSettings, prompt: Prompt, index: int, send: Send
+    engine: LLM,
+    body: ChatBody,
+    settings: GenerateSettings,
+    prompt: Prompt,
+    reads_calls: bool,
+    index: int,
+    send: Send,
 ) -> Request[Part]:
-    stream = Stream((lambda new: send(_part(index, None, delta={"content": new}))) if body.stream else None)
+    is_live = body.stream and not reads_calls  # only a whole answer shows what is a call
+    stream = Stream((lambda new: send(_part(index, None, delta={"content": new}))) if is_live else None)
     if body.stream:
         send(_part(index, None, delta={"role": "assistant", "content": ""}))
     choice, logprobs = (yield from continuation(engine, prompt, settings, body.seed_of(index), stream)), None
@@ -243,10 +282,19 @@ def _answer(
             for one in scored
         ]
         logprobs = {"content": content}
+    message: Part = {"role": "assistant", "content": choice.text}
+    if reads_calls:
+        message = message_of(engine, [prompt.special.first, *prompt.tokens], choice.text, body.tools or [])
+    calls = message.get("tool_calls", [])
+    if body.parallel_tool_calls is False:
+        del calls[1:]
+    ending = {"finish_reason": "tool_calls"} if calls and choice.finish != "length" else {}
     if body.stream:
-        send(_part(index, choice, delta={}, logprobs=logprobs))
-    message = {"role": "assistant", "content": choice.text}
-    return _part(index, choice, message=message, logprobs=logprobs, tokens=len(choice.tokens))
+        if reads_calls:
+            numbered = [call | {"index": number} for number, call in enumerate(calls)]
+            send(_part(index, None, delta={"content": message["content"], "tool_calls": numbered or None}))
+        send(_part(index, choice, delta={}, logprobs=logprobs, **ending))
+    return _part(index, choice, message=message, logprobs=logprobs, tokens=len(choice.tokens), **ending)
 
 
 def _part(index: int, finished: Choice | None, **fields: Any) -> Part:

@@ -1,5 +1,6 @@
 """/fill, /score, /correct and /generate. Their bodies are the commands' options, with lower limits."""
 
+import asyncio
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -153,7 +154,9 @@ def command_routes(worker: Worker) -> APIRouter:
         """Ranked fills for the gaps of a text."""
         settings = FillSettings.picked_from(dict(body))
         try:
-            template = read_template(body.text, settings, body.prefix, body.suffix, body.choices)
+            template = await asyncio.to_thread(
+                read_template, body.text, settings, body.prefix, body.suffix, body.choices
+            )
         except TooManyGapsError:
             raise BothwaysError(
                 f"The text has too many gaps, and the server's limit is {limits.SERVED_GAPS}", "split it"

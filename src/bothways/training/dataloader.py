@@ -4,8 +4,11 @@ import io
 import itertools
 import pickle
 import signal
+import sys
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -20,6 +23,9 @@ from bothways.layout.core import Layout
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.training.rows import RowLoader, TrainingRow
+
+# A process that is not forked would lack the plug-ins, and would run an unguarded script again.
+CAN_FORK = sys.platform == "linux"
 
 LaidOutRow = list[tuple[Example, list[Layout]]]
 
@@ -49,12 +55,15 @@ class StepDataset(Dataset[bytes]):
         """With workers, they build the next steps while the device runs this one."""
         if not workers:
             yield from map(self._built, itertools.count(first))
+        if not CAN_FORK:
+            yield from self._in_threads(first, workers)
         # Its own generator, or it would draw from the global one.
         loader = DataLoader(
             self,
             None,
             sampler=itertools.count(first),
             num_workers=workers,
+            multiprocessing_context="fork",
             worker_init_fn=_leave_signals,
             generator=torch.Generator(),
         )
@@ -62,6 +71,13 @@ class StepDataset(Dataset[bytes]):
             steps = iter(loader)
         for pickled in steps:
             yield unwrap(pickle.loads(pickled))
+
+    def _in_threads(self, first: int, workers: int) -> Iterator[list[LaidOutRow]]:
+        with ThreadPoolExecutor(workers) as pool:
+            ahead = deque(pool.submit(self._built, step) for step in range(first, first + workers))
+            for step in itertools.count(first + workers):
+                ahead.append(pool.submit(self._built, step))
+                yield ahead.popleft().result()
 
     def __getitem__(self, step: int) -> bytes:
         """One message, since shared memory for each small tensor would cost more than building it."""

@@ -6,21 +6,21 @@ from itertools import count
 from pathlib import Path
 
 from bothways import storage
-from bothways.config import FASTEST, GenerateSettings, TrainSettings
+from bothways.config import GenerateSettings, TrainSettings
 from bothways.engine.scheduler import Request
 from bothways.errors import unwrap
 from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.candidates import seed_for
 from bothways.inference.generate import GenerationRequest, run_generations
 from bothways.llm import LLM
-from bothways.model.device import FOUR_BIT
 from bothways.report.progress import Reporter
 from bothways.runs import model_contents
 
 SAMPLE_TOKENS = 128  # of one sample at least, unless it ends by itself; longer ones are slower to draw
+POOL_SHARE, SMALLEST_POOL = 0.5, 0.1  # of the weights, and in gigabytes
 
 
-def write_samples(path: Path, settings: TrainSettings, device: str, reporter: Reporter) -> None:
+def write_samples(path: Path, settings: TrainSettings, engine: LLM, reporter: Reporter) -> None:
     """At temperature 1, from the start of a text. What an interrupted call had drawn is kept."""
     wanted, working = settings.corpus_tokens or 0, path.with_name(path.name + storage.UNFINISHED)
     drawing = {"seed": settings.seed, "length": settings.length}
@@ -28,8 +28,10 @@ def write_samples(path: Path, settings: TrainSettings, device: str, reporter: Re
     lines = working.read_text("utf-8").splitlines(keepends=True) if working.is_file() else []
     lines = [line for line in lines if line.endswith("\n") and json.loads(line)["origin"] == origin]
     drawn = sum(json.loads(line)["tokens"] for line in lines)
-    dtype = FOUR_BIT if settings.tuning == "qlora" else settings.precision or FASTEST
-    engine = LLM.load(settings.model, device, dtype)
+    # No more than the activations will soon take.
+    engine.scheduler.limit_memory(
+        max(SMALLEST_POOL, POOL_SHARE * engine.runner.model.get_memory_footprint() / 1e9)
+    )
     length = min(max(SAMPLE_TOKENS, settings.length), engine.window - 1)
     sampling = GenerateSettings(temperature=1, max_tokens=length)
     numbers, promised = count(len(lines)), drawn  # as if each sample under way will have its full length

@@ -12,13 +12,14 @@ import torch
 from transformers import AutoConfig
 
 from bothways import __version__, migrations, storage
-from bothways.config import OWN_SAMPLES, VALIDATION_LOSS, TrainSettings
+from bothways.config import FASTEST, OWN_SAMPLES, VALIDATION_LOSS, TrainSettings
 from bothways.data.chat import Chat, read_template
 from bothways.data.corpus import Corpus
 from bothways.data.sources import Source, source_of
 from bothways.engine.engine import blank_example
 from bothways.errors import BothwaysError, attempt
 from bothways.fingerprint import Fingerprint
+from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.registry import attention_change, method_record, prepare_model, with_inherited
@@ -88,7 +89,9 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
         with storage.whole_folder(run.tokens_folder) as tokens:
             drawn = run.path / f"drawn{storage.UNFINISHED}"
             if OWN_SAMPLES in settings.data:
-                write_samples(drawn, settings.replace(model=loaded.source), str(world.device), reporter)
+                write_samples(
+                    drawn, settings.replace(model=loaded.source), _sampler(loaded, settings, world), reporter
+                )
             corpus = tokenise(tokens, settings, chat, reporter, method, drawn, job.may_cut)
             if (
                 settings.watched_metric == VALIDATION_LOSS
@@ -128,6 +131,13 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
     from bothways.training.lora import with_adapter
 
     return TrainingSetup(with_adapter(model, settings, mask), settings, method, tokenizer, mask, write)
+
+
+def _sampler(loaded: LoadedModel, settings: TrainSettings, world: Distributed) -> LLM:
+    """The model that is about to be trained, whose adapter does nothing yet. No one rank can run shards."""
+    if world.is_sharded:
+        return LLM.load(loaded.source, str(world.device), settings.precision or FASTEST)
+    return LLM.wrap(loaded.model, loaded.tokenizer, record=loaded.record)
 
 
 def resume_run(

@@ -152,9 +152,15 @@ class TrainStep:
         try:
             with self.runner.layout_attention():
                 return self._shares(rows, self.micro_batches, progress, is_training=True)
-        except torch.OutOfMemoryError:
-            if self.world.size > 1 or self.settings.accumulation or self.micro_batches >= self._rows:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
                 raise
+            if self.world.size > 1 or self.settings.accumulation or self.micro_batches >= self._rows:
+                tokens = math.ceil(self._rows / self.micro_batches) * self.settings.length
+                raise BothwaysError(
+                    f"Out of memory for the activations of {tokens:,} tokens at once",
+                    "raise --accumulation, lower --length, or add --activation-checkpointing",
+                ) from None
             return None
 
     def _shares(

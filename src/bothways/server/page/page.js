@@ -325,6 +325,7 @@ const actions = {
     const keep = element("button", { hidden: "", onclick: () => accept(text + written) }, "Accept");
     $("#result").append(view, keep);
     let top = scrollY;
+    const passes = []; // what each forward pass added
     for await (const frame of events(await call("/generate", asked, signal))) {
       if (frame.error) throw new Error(frame.error);
       await new Promise((resume) => setTimeout(resume, shown + FRAME_MILLISECONDS - performance.now()));
@@ -333,7 +334,10 @@ const actions = {
       const later = (frame.later ?? []).map((piece) =>
         element("span", { class: piece === null ? "mask" : "early" }, ...withBreaks(piece ?? " ░░")));
       const end = element("span", { id: "end" });
-      view.replaceChildren(element("span", { class: "prompt" }, text), ...withBreaks(frame.text), ...later, end);
+      const added = frame.text.startsWith(written) ? frame.text.slice(written.length) : null;
+      if (added === null) passes.length = 0;
+      if (added !== "") passes.push(element("span", { class: "pass" }, ...withBreaks(added ?? frame.text)));
+      view.replaceChildren(element("span", { class: "prompt" }, text), ...passes, ...later, end);
       // Under full attention the masks run far ahead, so it is the first block that stays in view.
       // The view follows only until the reader scrolls up.
       if (scrollY >= top) {

@@ -1,0 +1,110 @@
+"""What changes a generation's logits before a token is drawn: a bias, penalties, and a JSON schema."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bothways.config import GenerateSettings
+from bothways.engine.reductions import Steer
+from bothways.errors import BothwaysError, first_line
+from bothways.model.device import to_device
+from bothways.model.tokenizer import Tokenizer
+
+BANNED = -100  # a bias this low rules a token out
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Steering:
+    """One generation's. Its formulas are OpenAI's, and llama.cpp's for `repeat_penalty`."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: GenerateSettings, ends: frozenset[int]) -> None:
+        self._settings, self._size = settings, tokenizer.size
+        if unknown := [token for token in settings.biases if token >= tokenizer.size]:
+            raise BothwaysError(f"The model has no token {unknown[0]}", "correct --logit-bias")
+        self._matcher = (
+            None if settings.json_schema is None else schema_matcher(tokenizer, settings.json_schema, ends)
+        )
+
+    @property
+    def is_needed(self) -> bool:
+        settings = self._settings
+        changes = settings.biases, settings.presence_penalty, settings.frequency_penalty, self._matcher
+        return any(changes) or settings.repeat_penalty != 1
+
+    def after(self, tokens: Sequence[int], prompt: int) -> Steer:
+        """For the token after these, of which that many are the prompt."""
+        settings, added = self._settings, Counter[int]()
+        shifts = dict.fromkeys(settings.biases, 0.0)
+        if settings.presence_penalty or settings.frequency_penalty:
+            added.update(tokens[prompt:])
+        shifts |= {
+            token: -settings.presence_penalty - count * settings.frequency_penalty
+            for token, count in added.items()
+        }
+        for token, bias in settings.biases.items():
+            shifts[token] += -np.inf if bias <= BANNED else bias
+        recent = (
+            tokens[max(0, len(tokens) - settings.repeat_last_n) :] if settings.repeat_penalty != 1 else ()
+        )
+        return partial(self._steered, shifts, sorted(set(recent)), self._allowed())
+
+    def accept(self, token: int) -> None:
+        if self._matcher is not None:
+            self._matcher.consume_token(token)
+
+    def _allowed(self) -> Any:
+        if self._matcher is None:
+            return None
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
+        if self._matcher.is_error():
+            raise _unusable(self._matcher.get_error())
+        return allowed
+
+    def _steered(self, shifts: dict[int, float], repeated: list[int], allowed: Any, logits: Tensor) -> Tensor:
+        steered, device, penalty = (
+            logits[: self._size].float().clone(),
+            logits.device,
+            self._settings.repeat_penalty,
+        )
+        if repeated:
+            places = to_device(repeated, device, torch.long)
+            steered[places] = torch.where(
+                steered[places] > 0, steered[places] / penalty, steered[places] * penalty
+            )
+        if shifts:
+            steered[to_device(list(shifts), device, torch.long)] += to_device(
+                list(shifts.values()), device, torch.float32
+            )
+        if allowed is not None:
+            steered.masked_fill_(~to_device(allowed[: self._size], device), -torch.inf)
+        return torch.nn.functional.pad(steered, (0, len(logits) - self._size), value=-torch.inf)
+
+
+def schema_matcher(tokenizer: Tokenizer, schema: dict[str, Any], ends: frozenset[int]) -> Any:
+    from llguidance import LLMatcher
+
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=JSON_STYLE)  # type: ignore[arg-type]
+        matcher = LLMatcher(_vocabulary(tokenizer, ends), grammar, log_level=0)
+    except ValueError as error:
+        raise _unusable(first_line(error)) from None
+    if matcher.is_error():
+        raise _unusable(matcher.get_error())
+    return matcher
+
+
+def _unusable(reason: str) -> BothwaysError:
+    return BothwaysError(f"Cannot follow the JSON schema ({reason.strip().splitlines()[0]})", "simplify it")
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Tokenizer, ends: frozenset[int]) -> Any:
+    from llguidance.hf import from_tokenizer
+
+    return from_tokenizer(tokenizer.pretrained, max(tokenizer.size, len(tokenizer.pretrained)), sorted(ends))
