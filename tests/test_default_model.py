@@ -146,7 +146,7 @@ def test_each_kind_of_slip_is_mended_and_no_other_byte_changes(pretrained):
 def test_what_is_only_unusual_is_left_alone(pretrained):
     text = (
         "Mr. Thrale shewed us Quercus robur at Kirkcudbright in 1784, and paid 15 shillings."
-        " He wuz goin' home."
+        " He wuz goin' home, and shewed us the way."
         " Call `prnt(x)` or <spn>see</spn> www.exmple.org, my_vaule and getUsrName for more."
     )
     assert pretrained.correct(text).edits == []

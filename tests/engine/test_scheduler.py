@@ -264,7 +264,7 @@ def test_a_later_request_pays_only_for_what_changed(folder, call):
 
 
 def test_idle_pages_make_way_and_the_rest_stay_right(folder, monkeypatch):
-    monkeypatch.setattr(kv_cache, "IDLE_PAGES_ON_CPU", 40)
+    monkeypatch.setattr(kv_cache, "MOST_IDLE_PAGES", 40)
     lm, rows = bothways.load(folder), [f"The dog {row}" for row in texts(6)] * 2
     expected = alone(bothways.load(folder), "score", rows[:6], left_only=True) * 2
     assert_same(alone(lm, "score", rows, left_only=True), expected)

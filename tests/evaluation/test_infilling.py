@@ -50,7 +50,13 @@ def test_cloze_counts_first_and_top_five(cli, folder, saved):
     (result,) = cli("eval", "cloze", "--data", saved(rows), "--limit", 4, "--json").records
     assert (result["task"], result["model"], result["examples"]) == ("cloze", str(folder), 4)
     assert (result["metrics"]["exact_match"], result["metrics"]["top5"]) == (0.25, 0.5)
-    assert result["metrics"].keys() == {"exact_match", "top5", "left_exact_match", "left_top5", "miss_rate"}
+    assert result["metrics"].keys() == {
+        "exact_match",
+        "top5",
+        "left_exact_match",
+        "left_top5",
+        "miss_rate",
+    } | {"calibration_error", "sure"}
 
 
 @pytest.mark.parametrize(

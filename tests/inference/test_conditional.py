@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 from random import Random
 
@@ -14,6 +15,7 @@ from tiny_tokenizers import KINDS, byte_level
 import bothways
 from bothways.engine.queries import token_logprobs
 from bothways.inference.conditional import ConditionalDecoder
+from bothways.inference.widths import TABLE
 from bothways.llm import LLM
 from bothways.methods.acgpt import ACGPT
 from bothways.methods.mlm import MLM
@@ -44,7 +46,7 @@ def test_spans_add_up_to_their_joint_probability_from_one_pass(trained, tmp_path
     model, tokenizer = exported(folder, tmp_path / "out")
     lm, passes = bothways.load(folder), []
     lm._engine.runner.model.register_forward_pre_hook(lambda *_: passes.append(None))
-    result = lm.score("The [[dog barked]] at the [[moon]] all night", spans_only=True)
+    result = lm.score("The [[dog barked]] at the [[moon]] all night", spans_only=True, fast=True)
 
     ids = token_ids(tokenizer, result.text)
     first, second = (
@@ -66,12 +68,16 @@ def test_spans_add_up_to_their_joint_probability_from_one_pass(trained, tmp_path
 def test_a_word_is_scored_given_all_the_others_even_in_a_long_text(trained):
     lm = bothways.load(trained("acgpt"), window=40)
     text = "The dog barked at the moon all night, and the cat slept. " * 5
-    words = lm.score(text + "[[Yes]]").words
+    words = lm.score(text + "[[Yes]]", fast=True).words
     marked = lm.score(
-        text[: words[30].start] + f"[[{words[30].word}]]" + text[words[30].end :] + "Yes", spans_only=True
+        text[: words[30].start] + f"[[{words[30].word}]]" + text[words[30].end :] + "Yes",
+        spans_only=True,
+        fast=True,
     )
     assert marked.spans[0].both == pytest.approx(words[30].both, abs=1e-4)
-    assert all(span.both > 0 for span in lm.score(f"[[{text}]] and [[more]]", spans_only=True).spans)
+    assert all(
+        span.both > 0 for span in lm.score(f"[[{text}]] and [[more]]", spans_only=True, fast=True).spans
+    )
 
 
 @pytest.mark.parametrize("method", [ACGPT(), ACGPT(layout="paper"), Sigma(), MLM()], ids=repr)
@@ -143,7 +149,7 @@ def test_a_taught_model_fills_from_the_right_and_fast_agrees_with_score(taught):
         text = f"The cat meowed at noon. The ___{{1 tokens}} {sound} at night."
         fast, searched = lm.fill(text, fast=True).fills[0], lm.fill(text).fills[0]
         assert fast.gaps == searched.gaps == [animal]
-        [span] = lm.score(text.replace("___{1 tokens}", f"[[{animal}]]"), spans_only=True).spans
+        [span] = lm.score(text.replace("___{1 tokens}", f"[[{animal}]]"), spans_only=True, fast=True).spans
         assert span.both == pytest.approx(-fast.logprob / math.log(2), abs=1e-3)
         assert span.both < span.left
     assert not lm.fill("The ___{1} barked", fast=True).given_length
@@ -157,8 +163,7 @@ def test_the_run_proposes_what_neither_the_left_nor_the_suffix_would(trained, mo
         yield []
         return torch.full((len(queries), engine.tokenizer.size), -99.0).index_fill(1, torch.tensor(token), 0)
 
-    monkeypatch.setattr("bothways.inference.candidates.Effort.beam", lambda *_: 2)
-    monkeypatch.setattr("bothways.inference.candidates.Effort.wave", lambda *_: 0)
+    monkeypatch.setitem(TABLE, "text", replace(TABLE["text"], first=2, later=2, reserve=0))
     before = [fill.gaps for fill in lm.fill(text).fills]
     monkeypatch.setattr("bothways.inference.hints.next_logprobs", sure)
     assert ["mug"] not in before

@@ -48,7 +48,7 @@ def test_greedy_decoding_is_that_of_transformers(family, prompt):
     assert result.text.rstrip("\ufffd") == tokenizer.decode(expected, skip_special_tokens=True).rstrip(
         "\ufffd"
     )
-    assert result.passes == len(expected)
+    assert result.tokens + (result.finish == "end") == len(expected)
 
 
 @pytest.mark.parametrize("method", [*BLOCKS, Causal()], ids=named)
@@ -96,7 +96,7 @@ def test_decoding_attends_as_training_does(method, monkeypatch):
             assert [drawn, of_target] == pytest.approx(row[[int(token), 0]].tolist(), abs=1e-4)
             assert drawn == pytest.approx(row[:-1].max().item(), abs=1e-4)
         checked.append(None)
-        commit(request, indices, draws)
+        return commit(request, indices, draws)
 
     monkeypatch.setattr(GenerationRequest, "commit", compared)
     assert lm.generate("The dog barked", max_tokens=10, per_pass=1).passes == len(checked) == 10
@@ -151,6 +151,7 @@ def test_revision_reopens_the_token_that_the_later_ones_lean_on_most(method, mon
     lm, reopened = model_of(method), []
     lm._engine.tokenizer.eos_tokens, model = frozenset(), lm._engine.runner.model
 
+    @torch.enable_grad()
     def checked(sampler, runner, example, order, count):
         later = order[len(order) // 2 :]
         layout = method.denoising_layout(
@@ -223,7 +224,9 @@ def test_a_stop_string_may_span_tokens_and_is_never_streamed():
     row._watch = lambda *seen: frames.append(seen)
     [the], [c] = byte_level().encode(" the"), byte_level().encode(" c")
     list(row.commit([0, 1, 2], [*sure_of(the), [c, -9.0, -9.0], *sure_of(the)]))
+    row._show(2)
     list(row.commit([1], sure_of(c)))
+    row._show(1)
     assert frames == [(" th", [None, " the"]), (" th", [])]
     assert (row.text, row.generation.finish) == (" th", "stop")
     assert generation_frame("\x1b[2J", *frames[0]).plain == "\\x1b[2J th░ the"

@@ -85,7 +85,7 @@ def test_what_other_gaps_hold(markup, held, refused):
         ("___{0}", "from 1 to 32"),
         ("___{33}", "from 1 to 32"),
         ("___{999 chars}", "from 1 to 256"),
-        ("___{a||b}", "empty option"),
+        ("___{|}", "empty option"),
         ("___{" + "|".join(map(str, range(1001))) + "}", "at most 1,000"),
         ("___ " * 257, "more than 256 gaps"),
         ("x" * 2_000_001, "limit is 2,000,000"),

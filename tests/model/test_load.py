@@ -2,6 +2,7 @@ import copy
 import json
 import shutil
 import socket
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,6 +73,7 @@ def test_a_half_precision_checkpoint_runs_in_float32_on_a_cpu(copied):
 
 @pytest.mark.parametrize(("has_bfloat16", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_precision_follows_the_device(monkeypatch, has_bfloat16, expected):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
     assert device.choose_dtype(None, torch.device("cuda")) == expected
     assert device.choose_dtype(None, torch.device("mps")) == torch.float32

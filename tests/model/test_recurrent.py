@@ -130,7 +130,7 @@ def test_every_method_trains_resumes_exports_and_evaluates(saved, method, tmp_pa
     data = "task:stg:8" if method in ("c2dlm", "calr") else str(saved / "text.txt")
     settings = {"data": data, "batch_size": 2, "tuning": "lora", "validation_rows": 0, "progress": False}
     settings |= {} if method in ("c2dlm", "calr") else {"length": 48}
-    settings |= {"activation_checkpointing": method in ("acgpt", "block"), "steps": 2, "save_every": 1}
+    settings |= {"activation_checkpointing": method in ("acgpt", "block"), "steps": 2, "log_every": 1}
     bothways.train(method, model, out=tmp_path / "whole", **settings)
     stopped = bothways.train(method, model, out=tmp_path / "run", callbacks=[lambda _: True], **settings)
     assert stopped.steps == 1

@@ -45,7 +45,7 @@ def traced(monkeypatch):
     ids=["causal", "sampled", "blocks", "shells", "dual"],
 )
 def test_replayed_steps_change_nothing_and_need_few_graphs(method, family, options, request):
-    options = options | {"max_tokens": 24}
+    options = {"max_tokens": 24, "draft_slots": 0} | options
     expected = [*owned(method, family).generate_many(PROMPTS, **options)]
     graphs, lm = request.getfixturevalue("traced"), owned(method, family)
     assert [*lm.generate_many(PROMPTS, **options)] == expected
@@ -53,6 +53,15 @@ def test_replayed_steps_change_nothing_and_need_few_graphs(method, family, optio
     assert lm._engine.scheduler.static.replays >= expected[0].passes / 2
     assert [*lm.generate_many(PROMPTS[::-1], **options)] == expected[::-1]
     assert len(graphs) <= 5
+
+
+def test_steps_with_drafts_are_replayed_too(request):
+    expected = owned(CAUSAL, "gpt2").generate("The dog", max_tokens=24, draft_slots=0)
+    graphs, found = (
+        request.getfixturevalue("traced"),
+        owned(CAUSAL, "gpt2").generate("The dog", max_tokens=24),
+    )
+    assert (found.text, found.passes < expected.passes, len(graphs) <= 3) == (expected.text, True, True)
 
 
 def test_a_model_that_cannot_be_recorded_runs_as_it_is(traced, monkeypatch):
@@ -72,7 +81,9 @@ def test_the_static_step_compiles_whole_once_a_shape_and_changes_nothing(method,
     compiled = []
     monkeypatch.setattr(static, "BACKEND", lambda graph, _: compiled.append(graph) or graph.forward)
     lm = owned(method, family, num_hidden_layers=1)
-    results = [[*lm.generate_many(PROMPTS, max_tokens=13, cache=kind)] for kind in ("static", "exact")]
+    results = [
+        [*lm.generate_many(PROMPTS, max_tokens=13, cache=kind, draft_slots=0)] for kind in ("static", "exact")
+    ]
     assert results[0] == results[1]
     assert len(compiled) == graphs
 

@@ -47,21 +47,21 @@ def test_what_is_not_supported_is_named(served, connect, path):
 
 
 def test_a_bias_and_penalties_reach_the_model(served, connect):
-    client, usual = connect(served), served.lm.generate("The", max_tokens=8)
+    client, usual = connect(served), served.lm.generate("The", max_tokens=24)
     first = served.lm._engine.tokenizer.token_bytes.index(
         served.lm.generate("The", max_tokens=1).text.encode()
     )
-    for options in ({"logit_bias": {str(first): -100}}, {"repeat_penalty": 0.05}, {"presence_penalty": -2}):
+    for options in ({"logit_bias": {str(first): -100}}, {"repeat_penalty": 0.05}, {"frequency_penalty": -2}):
         expected, asked = (
-            served.lm.generate("The", max_tokens=8, **options).text,
+            served.lm.generate("The", max_tokens=24, **options).text,
             {"prompt": "The", "temperature": 0},
         )
         assert expected != usual.text
         assert (
-            post(client, "/v1/completions", asked | options | {"max_tokens": 8})["choices"][0]["text"]
+            post(client, "/v1/completions", asked | options | {"max_tokens": 24})["choices"][0]["text"]
             == expected
         )
-        assert post(client, "/completion", asked | options | {"n_predict": 8})["content"] == expected
+        assert post(client, "/completion", asked | options | {"n_predict": 24})["content"] == expected
 
 
 def test_a_chat_fits_its_response_format(served, connect):

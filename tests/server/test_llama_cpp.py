@@ -109,13 +109,14 @@ def test_without_a_deadline_infill_is_the_best_fill(served):
 
 def test_at_its_deadline_a_request_gets_the_draft_and_its_search_stops(served, monkeypatch):
     answered = threading.Event()
-    monkeypatch.setattr("bothways.inference.fill.fill", lambda *given: answered.wait(30) and fill(*given))
+    monkeypatch.setattr("bothways.server.completions.fill", lambda *given: answered.wait(30) and fill(*given))
     asked = {"input_prefix": "The dog", "input_suffix": "\n", "n_predict": 4, "t_max_predict_ms": 400}
     found = served.call("/infill", asked)[1]
     answered.set()
     assert found["content"] and served.lm.generate("The dog", max_tokens=4, stop="\n").text.startswith(
         found["content"]
     )
+    assert not found["content"][-1].isalnum()  # it was cut short, perhaps in the middle of a name
     assert found["stop_type"] == "limit"
     until(lambda: served.lm._engine.scheduler.is_idle)
 
@@ -125,7 +126,7 @@ def test_a_line_with_too_little_indentation_ends_the_fill(served, monkeypatch):
         yield []
         return type("Result", (), {"fills": [type("Fill", (), {"gaps": ["a\n    b\n\n  c"]})]})
 
-    monkeypatch.setattr("bothways.inference.fill.fill", found)
+    monkeypatch.setattr("bothways.server.completions.fill", found)
     assert served.call("/infill", {"input_suffix": ")", "n_indent": 4})[1]["content"] == "a\n    b\n"
 
 

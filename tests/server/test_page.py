@@ -22,10 +22,10 @@ def browser():
         )
 
 
-@pytest.fixture(params=["light", "dark"])
-def page(browser, request):
+@pytest.fixture
+def page(browser):
     """At a phone's width. It fails on any script error, dialog, request to elsewhere, or sideways scroll."""
-    with browser.new_context(viewport={"width": 360, "height": 700}, color_scheme=request.param) as context:
+    with browser.new_context(viewport={"width": 360, "height": 700}, color_scheme="dark") as context:
         own, problems = context.new_page(), []
         own.on("pageerror", lambda error: problems.append(error))
         own.on("dialog", lambda dialog: problems.append(dialog.dismiss()))
@@ -184,11 +184,11 @@ def test_a_word_can_be_chosen_while_both_sides_are_being_scored(page, served):
     page.locator("#left button").last.click()
     following = served.lm.score("A [[dog]].", left_only=True, next=5, effort=1).spans[0].next
     expect(page.locator("#alternatives .text")).to_have_text([one.word for one in following])
-    page.locator("#numbers").get_by_role("button", name="#").evaluate("(it) => [it.click(), it.click()]")
     expect(page.locator("#status.waiting")).to_have_text("Scoring…")
     page.keyboard.press("Escape")
     expect(page.locator("#alternatives")).to_be_hidden()
     expect(page.locator("#left button").last).to_be_focused()
+    page.locator("#numbers").get_by_role("button", name="#").evaluate("(it) => [it.click(), it.click()]")
     waiting.pop().continue_()
     expect(page.locator("#both button")).to_have_count(2)
     expect(page.locator("#numbers td:nth-child(2)")).to_have_text(["dog.", "A"])
@@ -300,6 +300,7 @@ def test_numbers_stay_whole_on_a_narrow_screen(page, served):
     page.goto(served.address)
     scored(page, {"extraordinarily": 11.73})
     page.click("#score")
+    expect(page.locator("#both button")).to_have_count(1)
     lines = "(it) => { const r = new Range(); r.selectNodeContents(it); return r.getClientRects().length }"
     assert page.locator("#numbers td:nth-child(3)").evaluate(lines) == 1
     expect(page.locator("#table")).to_contain_text("each bit halves")

@@ -53,7 +53,7 @@ def test_a_long_score_gets_a_trickle_while_a_short_completion_runs(served, endle
     client = served.send("/score", LONG_SCORE)
     until(lambda: sum(sizes) > 2000)
     budget, before = served.lm._engine.scheduler.fair_shares.tokens, len(sizes)
-    assert served.call("/generate", {"max_tokens": 30})[1]["passes"] == 30
+    assert served.call("/generate", {"max_tokens": 30, "draft_slots": 0})[1]["passes"] == 30
     assert pending(served) == 1
     client.close()
     assert sum(1 < size <= 0.3 * budget for size in sizes[before:]) >= 20

@@ -120,7 +120,7 @@ class ExactSequence(CachedSequence):
         self._tokens, self._reads, self._valid = (
             step.tokens,
             reads,
-            min(self._valid, max(run.start, self._settled)),
+            min(self._valid, max(run.start, self._settled) if run.start else 0),
         )
         self._settled = 0
 

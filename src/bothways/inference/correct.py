@@ -53,7 +53,7 @@ SURE, CERTAIN = 0.9, 0.99
 NEAR = 2  # words between edits that are scored together
 
 
-class Word(NamedTuple):
+class WrittenWord(NamedTuple):
     start: int
     end: int
     space: str  # before it, as the model reads it
@@ -316,7 +316,7 @@ class Corrector:
         )
 
 
-def _words_of(text: str, kept: set[str]) -> Iterator[Word]:
+def _words_of(text: str, kept: set[str]) -> Iterator[WrittenWord]:
     """Lines are read as if they were not wrapped."""
     code, end = CODE.finditer(text), 0
     span = next(code, None)
@@ -334,7 +334,9 @@ def _words_of(text: str, kept: set[str]) -> Iterator[Word]:
         is_code = span is not None and span.start() < match.end()
         is_kept = not kept.isdisjoint([word.casefold(), core.casefold(), *INSIDE_WORD.split(core.casefold())])
         # Of a very long word, the model needs only the start.
-        yield Word(*match.span(), space, word[:LONGEST_WORD], is_code or is_kept or len(word) > LONGEST_WORD)
+        yield WrittenWord(
+            *match.span(), space, word[:LONGEST_WORD], is_code or is_kept or len(word) > LONGEST_WORD
+        )
         end = match.end()
 
 
