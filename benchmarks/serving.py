@@ -26,6 +26,7 @@ from typing import Any
 
 from measuring import parser_for, seconds, spread
 
+from bothways import limits
 from bothways.config import DEFAULT_MODEL
 from bothways.model.kv_cache import IDLE_PAGES_ON_CPU
 
@@ -86,6 +87,19 @@ def fairness(client: Client, requests: int) -> None:
     print(f"a completion of {alone:.2f} s takes {ratios} times as long beside a score")
 
 
+def health(client: Client, requests: int) -> None:
+    """The slowest answer while the longest conversation is read and answered."""
+    messages = [{"role": ("assistant", "user")[at % 2], "content": "Hi"} for at in range(limits.MESSAGES)]
+    with ThreadPoolExecutor(1) as pool:
+        body = {"messages": messages, "max_tokens": 1}
+        chat = pool.submit(lambda: client.send("/v1/chat/completions", body).getresponse().status)
+        times = []
+        while not times or not chat.done():
+            times.append(seconds(lambda: client.send("/health").getresponse().read()))
+            time.sleep(0.05)
+    print(f"the slowest of {len(times)} health checks takes {max(times):.2f} s; the chat got {chat.result()}")
+
+
 def keystrokes(client: Client, requests: int) -> None:
     code = Path(argparse.__file__).read_text(encoding="utf-8")
     lines = [line.end() for line in re.finditer(r"\n {8}(?=self\.\w+ = .{12})", code) if line.end() > 8000]
@@ -134,7 +148,7 @@ def soak(client: Client, requests: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (throughput, fairness, keystrokes, soak)}
+    parts = {part.__name__: part for part in (throughput, fairness, health, keystrokes, soak)}
     parser = parser_for(__doc__)
     parser.add_argument("novel", type=Path)
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)

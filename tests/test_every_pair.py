@@ -101,7 +101,7 @@ def check_eval(run, lm, cell, story, tmp_path):
 
     lm._engine.tokenizer.eos_tokens = frozenset()  # or a random model might stop at once
     measured, [problem] = bothways.evaluate("order", lm, data=ORDER), problems(ORDER)
-    alone = lm.generate(problem.prompt, max_tokens=measured.settings["max_tokens"])
+    alone = lm.generate(problem.prompt, max_tokens=measured.settings["max_tokens"], draft_slots=0)
     assert measured.metrics["passes"] == alone.passes > 1
     assert measured.metrics["tokens_per_pass"] == alone.tokens / alone.passes
 

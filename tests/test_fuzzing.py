@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bothways import BothwaysError
@@ -223,6 +223,7 @@ CELL = st.text(st.sampled_from([*"ab ,;|\t\"'\n\r#é語😀\u2028"]), min_size=1
     st.sampled_from(",;\t"),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
+@example([";\t\n"], "\t", "utf-8")
 def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, delimiter, encoding):
     rows = [{"id": str(number), "text": text} for number, text in enumerate(texts)]
     writer = csv.DictWriter(table := io.StringIO(), ["id", "text"], delimiter=delimiter)

@@ -48,10 +48,8 @@ def test_what_is_not_supported_is_named(served, connect, path):
 
 def test_a_bias_and_penalties_reach_the_model(served, connect):
     client, usual = connect(served), served.lm.generate("The", max_tokens=24)
-    first = served.lm._engine.tokenizer.token_bytes.index(
-        served.lm.generate("The", max_tokens=1).text.encode()
-    )
-    for options in ({"logit_bias": {str(first): -100}}, {"repeat_penalty": 0.05}, {"frequency_penalty": -2}):
+    bias = {str(served.lm._engine.tokenizer.token_bytes.index(b"q")): 100}
+    for options in ({"logit_bias": bias}, {"repeat_penalty": 0.05}, {"frequency_penalty": -2}):
         expected, asked = (
             served.lm.generate("The", max_tokens=24, **options).text,
             {"prompt": "The", "temperature": 0},

@@ -17,7 +17,7 @@ from bothways.graphs.graph import Graph
 def test_format_1_opens_and_resumes(tmp_path):
     """An AC-GPT adapter on a fully tuned run. The figures are what it gave when it was stored."""
     shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
-    scored = bothways.load(tmp_path / "run", device="cpu").score("ab [[ba]] b", spans_only=True)
+    scored = bothways.load(tmp_path / "run", device="cpu").score("ab [[ba]] b", spans_only=True, fast=True)
     assert (scored.logprob, scored.spans[0].both) == pytest.approx((-8.17576, 5.13667), abs=1e-3)
 
     resumed = bothways.train(
@@ -60,7 +60,7 @@ def test_a_stopped_run_of_each_method_scores_and_resumes_as_it_did(method, tmp_p
     shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
     run = tmp_path / "stopped" / method
     lm = bothways.load(run, device="cpu")
-    scored = lm.score("ab [[ba]] b", spans_only=True, effort=1)
+    scored = lm.score("ab [[ba]] b", spans_only=True, effort=1, **({"fast": True} if method == "acgpt" else {}))
     found = {"logprob": scored.logprob, "both": scored.spans[0].both}
     found["text"] = lm.generate("ab", max_tokens=9).text
     decoded = bothways.evaluate("decoding", lm, data=tmp_path / "corpus.txt", limit=2, length=16)

@@ -207,7 +207,7 @@ def _has_quoting(lines: Lines, header: Header) -> bool:
     size, is_writable, has_needless, has_bare = 0, True, False, False
     for entry in lines:
         cells, later = _parsed(line := entry[1], lines, header)
-        if cells is None or (later and _swallows_rows(cells, header)):
+        if cells is None or (later and _swallows_rows(cells, [entry, *later], header)):
             lines.put_back(later)
             cells, later, is_writable = [], [], False
         read += [entry, *later]
@@ -227,6 +227,8 @@ def _has_quoting(lines: Lines, header: Header) -> bool:
     return is_writable and not (header.delimiter == "\t" and has_needless and has_bare)
 
 
-def _swallows_rows(cells: list[str], header: Header) -> bool:
+def _swallows_rows(cells: list[str], spanned: list[Line], header: Header) -> bool:
     """Without quoting, speech may open in one row and close in a later one."""
-    return header.delimiter == "\t" and any("\n" in cell and SWALLOWED_TAB.search(cell) for cell in cells)
+    if header.delimiter != "\t" or any(line.count("\t") >= len(header.names) for _, line in spanned):
+        return False  # a line that is wider than the header is no row
+    return any("\n" in cell and SWALLOWED_TAB.search(cell) for cell in cells)
