@@ -28,7 +28,7 @@ from measuring import parser_for, seconds, spread
 
 from bothways import limits
 from bothways.config import DEFAULT_MODEL
-from bothways.model.kv_cache import IDLE_PAGES_ON_CPU
+from bothways.model.kv_cache import MOST_IDLE_PAGES
 
 CLIENTS = 16
 ROUNDS = 3
@@ -135,7 +135,7 @@ def soak(client: Client, requests: int) -> None:
             response.read()
             return response.status
 
-    for _ in range(IDLE_PAGES_ON_CPU // 400):  # the KV pool grows until it is full, which is no leak
+    for _ in range(MOST_IDLE_PAGES // 400):  # the KV pool grows until it is full, which is no leak
         client.call("/v1/completions", {"prompt": client.text(400), "max_tokens": 1})
     statuses, sizes = Counter[int | None](), []
     with ThreadPoolExecutor(CLIENTS) as pool:

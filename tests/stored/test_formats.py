@@ -60,7 +60,9 @@ def test_a_stopped_run_of_each_method_scores_and_resumes_as_it_did(method, tmp_p
     shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
     run = tmp_path / "stopped" / method
     lm = bothways.load(run, device="cpu")
-    scored = lm.score("ab [[ba]] b", spans_only=True, effort=1, **({"fast": True} if method == "acgpt" else {}))
+    scored = lm.score(
+        "ab [[ba]] b", spans_only=True, effort=1, **({"fast": True} if method == "acgpt" else {})
+    )
     found = {"logprob": scored.logprob, "both": scored.spans[0].both}
     found["text"] = lm.generate("ab", max_tokens=9).text
     decoded = bothways.evaluate("decoding", lm, data=tmp_path / "corpus.txt", limit=2, length=16)
