@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint pytest format benchmarks
+.PHONY: demo test test-slow lint pytest format benchmarks
 
 demo: .venv/installed
 	$(BIN)/bothways fill "The ___ barked at the ___{1} all night."
@@ -19,7 +19,10 @@ lint: .venv/installed-dev
 
 # Compiling only what the tests import, as they import it, saves minutes of installing.
 pytest: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed-dev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .

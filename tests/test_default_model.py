@@ -27,6 +27,7 @@ def test_fills(pretrained, text, best):
     assert pretrained.fill(text, n=1).fills[0].gaps == [best]
 
 
+@pytest.mark.slow
 def test_a_gap_of_unknown_length_is_searched_again_once_the_next_is_filled(pretrained):
     assert pretrained.fill("My ___ prescribed ___{1} for the infection.", n=1).fills[0].gaps[0] == "doctor"
 
@@ -51,6 +52,7 @@ def test_a_gap_between_sentences_is_not_left_blank(pretrained):
 
 
 @pytest.mark.parametrize(("word", "reference"), [("old", 0.163), ("every", 0.771)])
+@pytest.mark.slow
 def test_both_counts_the_rivals(pretrained, word, reference):
     """The references come from 600 rivals that plain transformers scored in full."""
     text = "The old man fed the pigeons with a violin every morning."
@@ -69,6 +71,7 @@ def test_a_comma_follows_its_context_directly(pretrained):
     assert result.words[0].left == pytest.approx(3.9, abs=0.05)
 
 
+@pytest.mark.slow
 def test_samples_follow_an_exact_pool(pretrained):
     """The shares are among all 31,586 words of one token, from `benchmarks/references.py sample`."""
     exact = {"sleeping": 0.266, "driving": 0.111, "living": 0.063, "sleep": 0.058, "working": 0.044}

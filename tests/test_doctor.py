@@ -19,6 +19,7 @@ def only(monkeypatch, *kinds):
     monkeypatch.setattr(doctor, "BUILT_IN", kinds)
 
 
+@pytest.mark.slow
 def test_every_method_passes_on_this_machines_device(cli):
     done = cli("doctor", "--json")
     [report] = done.records

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from random import Random
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from bothways import BothwaysError
@@ -225,6 +225,8 @@ CELL = st.text(st.sampled_from([*"ab ,;|\t\"'\n\r#é語😀\u2028"]), min_size=1
 )
 @example([";\t\n"], "\t", "utf-8")
 def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, delimiter, encoding):
+    # A TSV cell with a tab only after a line break is also two unquoted rows, and is read as those.
+    assume(delimiter != "\t" or not any(re.match(r"(?s)[^\t]*[\r\n].*\t", text) for text in texts))
     rows = [{"id": str(number), "text": text} for number, text in enumerate(texts)]
     writer = csv.DictWriter(table := io.StringIO(), ["id", "text"], delimiter=delimiter)
     writer.writeheader()

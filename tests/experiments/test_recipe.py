@@ -76,6 +76,7 @@ def place(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_each_setting_of_the_larger_sizes_trains_for_two_steps(recipe, place, tmp_path):
     runs = {}
     for method, settings in (*trainings(recipe, "full"), *trainings(recipe, "paper")):
@@ -107,6 +108,7 @@ def fits(method, settings, model, devices):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_each_paper_size_fits_the_papers_models_on_80_gb_cards(recipe, place):
     """With LoRA, for the most demanding of its methods."""
     method, settings = max(trainings(recipe, "paper"), key=lambda run: DEMANDS.index(run[0]))

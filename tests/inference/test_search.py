@@ -112,6 +112,7 @@ def test_samples_follow_the_true_conditional(tiny, case):
     assert chi_square_excess(counts, {text: share for text, (_, share) in truth.items()}) < 4
 
 
+@pytest.mark.slow
 def test_the_default_sampler_is_close_when_it_must_prune(tiny):
     """Most of the 243 fills are pruned on the way, so the survivors' weights must make up for it."""
     truth = true_posterior(tiny, ["a", "b a ab"], [strings("ab ", 5, 5)])
