@@ -1,6 +1,9 @@
+import pytest
+
 import bothways
 
 
+@pytest.mark.slow
 def test_mauve_prefers_a_taught_model_to_an_untaught_one(taught, trained, story):
     untaught = trained("sigma", model="tiny", order="random", steps=1, length=16)
     good, bad = (

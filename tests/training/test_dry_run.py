@@ -65,6 +65,7 @@ def test_it_predicts_a_real_run(method, tuning, story, tmp_path, monkeypatch):
     assert plan.memory["activations"] == pytest.approx(max(peaks), rel=0.15)
 
 
+@pytest.mark.slow
 def test_gpu_defaults_and_what_sharding_saves(large, story):
     options = {"data": story, "tokens": 10**6, "progress": False}
     lora = bothways.dry_run("acgpt", large, device="cuda", **options)
