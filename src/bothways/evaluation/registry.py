@@ -114,12 +114,10 @@ def prepare_evaluation(
         )
     if task == CORRECTION:
         return Evaluation(task, _on_pairs(source, limit, CorrectSettings(**options)))
-    if task == TRIPS:
-        return Evaluation(
-            task,
-            _on_trips(source, options.pop("column", None), limit, GenerateSettings(**options, draft_slots=0)),
-        )
+    column = options.pop("column", None) if task == TRIPS else None
     settings = GenerateSettings(**options, draft_slots=0)  # so that the passes are the method's own
+    if task == TRIPS:
+        return Evaluation(task, _on_trips(source, column, limit, settings))
     if task == "sudoku":
         return Evaluation(task, _on_puzzles(source or f"{TASK_PREFIX}{task}", limit, settings))
     if task in TASKS:

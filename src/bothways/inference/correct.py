@@ -300,7 +300,8 @@ class Corrector:
         words = self._words[option.first : option.end]
         start, end = words[0].start, words[-1].end
         rivals = [rival for rival in option.rivals if (rival.first, rival.end) == (option.first, option.end)]
-        texts = [one.meant for one in (option, *sorted(rivals, key=lambda rival: -rival.probability))]
+        rivals.sort(key=lambda rival: -rival.probability)
+        texts = [one.meant for one in (option, *rivals)]
         between = self._text[words[0].end : words[-1].start]
         if between.strip(" \t") and self._text[end : end + 1] == " ":
             end, texts = end + 1, [text + between for text in texts]
@@ -309,7 +310,7 @@ class Corrector:
             len(parts[0][side]) if len({one[side] for one in parts}) == 1 else 0 for side in (0, 2)
         )
         now, *others = (text[before : len(text) - after] for text in texts)
-        shares = sorted((rival.probability for rival in rivals), reverse=True)
+        shares = [rival.probability for rival in rivals]
         start, end = start + before, end - after
         return Edit(
             start, end, self._text[start:end], now, option.probability, list(map(Alternative, others, shares))

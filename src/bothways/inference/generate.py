@@ -62,9 +62,7 @@ def generate_requests(
 ) -> Iterator[Request[GenerateResult]]:
     engine.runner.require_causal("generate")
     engine.sampler.check(settings)
-    if settings.draft_slots and (
-        engine.runner.mixers or settings.json_schema is not None or settings.cache != "exact"
-    ):
+    if settings.draft_slots and not _can_undo_drafts(engine, settings):
         raise BothwaysError(
             "Drafts need the exact cache, no schema and no recurrent layers", "drop --draft-slots"
         )
@@ -126,6 +124,11 @@ def _generate(
     )
 
 
+def _can_undo_drafts(engine: LLM, settings: GenerateSettings) -> bool:
+    """A recurrent state cannot go back to before a wrong draft, and neither can a schema's."""
+    return settings.cache == "exact" and not engine.runner.mixers and settings.json_schema is None
+
+
 def require_room(engine: LLM, tokens: int) -> None:
     if (context := engine.runner.context) is not None and tokens >= context - 1:
         raise BothwaysError(
@@ -168,10 +171,8 @@ class GenerationRequest:
         )
         self._spare_keys = deque[tuple[int, int]]()  # of places that a wrong draft reached
         self._steering = Steering(engine.tokenizer, settings, special.ends)
-        # A recurrent state cannot go back to before a wrong draft, and neither can a schema's.
-        can_go_back = settings.cache == "exact" and not engine.runner.mixers and settings.json_schema is None
-        drafts = can_go_back and self.sampler.accepts("draft_slots") and settings.draft_slots != 0
-        self._lookup = PromptLookup() if drafts else None
+        wants_drafts = self.sampler.accepts("draft_slots") and settings.draft_slots != 0
+        self._lookup = PromptLookup() if wants_drafts and _can_undo_drafts(engine, settings) else None
 
     def run(self) -> Request[bool]:
         """Generate to the end. Return whether the start of the text left the window."""

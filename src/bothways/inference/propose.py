@@ -43,7 +43,7 @@ class Steps:
         credit: Tensor | None = None,
     ) -> None:
         """`credit` only orders the steps, while `bonus` stays with them."""
-        self._constraint, self._beam, self.runs_on = constraint, beam, credit is not None
+        self._constraint, self.runs_on = constraint, credit is not None
         scores = constraint.search.selector.perturbed_rows(
             logprobs + (bonus if credit is None else bonus + credit)
         )

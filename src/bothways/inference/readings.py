@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import NamedTuple, cast
 
 import torch
@@ -118,10 +118,13 @@ class CausalReading(Reading):
             first, end = min(one.first for one in (change, *near)), change.end + following
             start = self._before[first]
             pairs.append([start.extend(self._spelled(first, end, made)) for made in (near, [*near, change])])
-        fitting = [pair for pair in pairs if max(node.position for node in pair) < self._engine.window]
-        self._trie.score(chain(*fitting))
+        fitting = [max(node.position for node in pair) < self._engine.window for pair in pairs]
+        self._trie.score(chain(*compress(pairs, fitting)))
         yield [self._trie]
-        return [pair[1].logprob - pair[0].logprob if pair in fitting else 0.0 for pair in pairs]
+        return [
+            after.logprob - before.logprob if fits else 0.0
+            for (before, after), fits in zip(pairs, fitting, strict=True)
+        ]
 
 
 class MaskedReading(Reading):

@@ -25,30 +25,22 @@ class Steering:
 
     def __init__(self, tokenizer: Tokenizer, settings: GenerateSettings, ends: frozenset[int]) -> None:
         self._settings, self._size = settings, tokenizer.size
-        if unknown := [token for token in settings.biases if token >= tokenizer.size]:
+        self._biases = {token: -np.inf if bias <= BANNED else bias for token, bias in settings.biases.items()}
+        if unknown := [token for token in self._biases if token >= tokenizer.size]:
             raise BothwaysError(f"The model has no token {unknown[0]}", "correct --logit-bias")
         self._matcher = (
             None if settings.json_schema is None else schema_matcher(tokenizer, settings.json_schema, ends)
         )
-
-    @property
-    def is_needed(self) -> bool:
-        settings = self._settings
-        changes = settings.biases, settings.presence_penalty, settings.frequency_penalty, self._matcher
-        return any(changes) or settings.repeat_penalty != 1
+        changes = self._biases, settings.presence_penalty, settings.frequency_penalty, self._matcher
+        self.is_needed = any(changes) or settings.repeat_penalty != 1
 
     def after(self, tokens: Sequence[int], prompt: int) -> Steer:
         """For the token after these, of which that many are the prompt."""
-        settings, added = self._settings, Counter[int]()
-        shifts = dict.fromkeys(settings.biases, 0.0)
+        settings, shifts = self._settings, dict(self._biases)
         if settings.presence_penalty or settings.frequency_penalty:
-            added.update(tokens[prompt:])
-        shifts |= {
-            token: -settings.presence_penalty - count * settings.frequency_penalty
-            for token, count in added.items()
-        }
-        for token, bias in settings.biases.items():
-            shifts[token] += -np.inf if bias <= BANNED else bias
+            for token, count in Counter(tokens[prompt:]).items():
+                penalty = settings.presence_penalty + count * settings.frequency_penalty
+                shifts[token] = shifts.get(token, 0.0) - penalty
         recent = (
             tokens[max(0, len(tokens) - settings.repeat_last_n) :] if settings.repeat_penalty != 1 else ()
         )

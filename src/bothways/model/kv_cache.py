@@ -67,11 +67,12 @@ class KVPool:
     ) -> "KVPool":
         """As many pages as fit in that many bytes or in the free memory, up to `most`."""
         devices = {weight.device for weight in model.parameters()}
-        free = min(free_memory(device) * SHARE.get(device.type, USUAL_SHARE) for device in devices)
-        free = free if memory is None else memory / len(devices)
-        numbers = free * len(devices) / dtype.itemsize
+        if memory is None:
+            free = min(free_memory(device) * SHARE.get(device.type, USUAL_SHARE) for device in devices)
+            memory = free * len(devices)
+        numbers = memory / dtype.itemsize
         # A state is in float32 whatever the model's precision.
-        states = min(MOST_STATES, int(STATES_SHARE * free * len(devices) / max(1, 4 * footprint.state)))
+        states = min(MOST_STATES, int(STATES_SHARE * memory / max(1, 4 * footprint.state)))
         pages = (numbers - states * footprint.state) / max(
             1, footprint.keys_and_values + footprint.mixer_inputs
         )

@@ -410,7 +410,7 @@ def exact_dtype(name: str, devices: list[torch.device]) -> Precision:
     try:
         config = load_config(name)
         with torch.device("meta"), quiet():
-            sizes = [weight.numel() for weight in _empty_model(config).parameters()]
+            sizes = [weight.numel() for weight in empty_model(config).parameters()]
     except HubUnreachableError:
         raise
     except Exception:  # loading will say what is wrong, or it is an adapter that names its base
@@ -435,14 +435,14 @@ def restore_buffers(model: Any) -> None:
 
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     with init_empty_weights(include_buffers=False), quiet():
-        exact = _empty_model(model.config)
+        exact = empty_model(model.config)
     saved, own = exact.state_dict().keys(), dict(model.named_buffers())
     for name, buffer in exact.named_buffers():
         if name not in saved and name in own and own[name].dtype in NARROW:
             own[name].data = buffer.to(own[name].device)
 
 
-def _empty_model(config: Any) -> Any:
+def empty_model(config: Any) -> Any:
     return model_class(config).from_config(deepcopy(config), dtype=torch.float32, trust_remote_code=False)
 
 

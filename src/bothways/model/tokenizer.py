@@ -163,14 +163,13 @@ class Tokenizer:
     def starting_with(self, prefix: bytes) -> range:
         """The tokens whose bytes begin with these, as a range of `byte_ranks`."""
         pieces = self._in_order[0]
-        first = bisect_left(pieces, prefix)
-        return range(first, bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)]))
+        return _starting_with(pieces, prefix)
 
     def ending_with(self, suffix: bytes) -> list[int]:
         """The tokens whose bytes end with these."""
-        (backward, tokens), prefix = self._backward, suffix[::-1]
-        first = bisect_left(backward, prefix)
-        return tokens[first : bisect_right(backward, prefix, first, key=lambda piece: piece[: len(prefix)])]
+        backward, tokens = self._backward
+        found = _starting_with(backward, suffix[::-1])
+        return tokens[found.start : found.stop]
 
     @cached_property
     def _backward(self) -> tuple[list[bytes], list[int]]:
@@ -245,3 +244,9 @@ def _idle_special_tokens(tokenizer: Any) -> list[str]:
     special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     idle = [name for name in special if name not in busy and name not in template]
     return sorted(idle, key=lambda name: SPARE.search(name) is not None)
+
+
+def _starting_with(pieces: list[bytes], prefix: bytes) -> range:
+    """Their places among sorted pieces."""
+    first = bisect_left(pieces, prefix)
+    return range(first, bisect_right(pieces, prefix, first, key=lambda piece: piece[: len(prefix)]))

@@ -252,12 +252,10 @@ class Cursor:
         """At the end of a line, the rest of it. A line that has begun may already be complete."""
         if self.suffix[0] not in "\r\n":
             return free_gap(self.settings.max_tokens)
-        gap = line_gap(self.settings.max_tokens, low=0 if self._line.strip() else 1)
-        return (
-            gap
-            if self._line.strip()
-            else replace(gap, pattern=regex.compile(rf"[{self._indent}]*\S[^\r\n]*"))
-        )
+        if self._line.strip():
+            return line_gap(self.settings.max_tokens, low=0)
+        indented = regex.compile(rf"[{self._indent}]*\S[^\r\n]*")
+        return replace(line_gap(self.settings.max_tokens), pattern=indented)
 
     def _draft_prompt(self, engine: LLM) -> Prompt:
         """The prefix, then the lines after the cursor, and then its own few lines again."""

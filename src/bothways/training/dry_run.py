@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bothways.config import DryRunSettings, TrainSettings
-from bothways.data.chat import Chat, read_template
+from bothways.data.chat import Chat
 from bothways.engine.engine import blank_example
 from bothways.errors import BothwaysError, first_line
 from bothways.layout.core import Layout
@@ -41,7 +41,7 @@ from bothways.model.device import (
 )
 from bothways.model.fresh import SIZES, fresh_config
 from bothways.model.hooks import LogitScaling, decoder_layers
-from bothways.model.load import LoadedModel, load_description, quiet
+from bothways.model.load import LoadedModel, empty_model, load_description, quiet
 from bothways.model.runner import ModelRunner, context_length
 from bothways.model.support import check_layout_support
 from bothways.model.tiny import tiny_model
@@ -304,7 +304,7 @@ def _needing_no_values() -> Iterator[None]:
 
 def _has_alike_layers(config: Any) -> bool:
     with torch.device("meta"), quiet():
-        layers = decoder_layers(model_class(config).from_config(deepcopy(config)))
+        layers = decoder_layers(empty_model(config))
     return len({tuple(weight.shape for weight in layer.parameters()) for layer in layers}) == 1
 
 
@@ -338,8 +338,7 @@ def _steps_and_slots(
         enough = 2 * SAMPLED_ROWS * settings.length
         settings = settings.replace(corpus_tokens=min(enough, settings.corpus_tokens or enough))
     with TemporaryDirectory() as folder:
-        template = settings.chat_template and read_template(settings.chat_template)
-        chat = Chat(fake.tokenizer, template, settings.chat_template_kwargs)
+        chat = Chat.of_run(fake.tokenizer, None, settings.chat_template, settings.chat_template_kwargs)
         corpus = tokenise(Path(folder), settings, chat, reporter, method, may_cut=may_cut)
         loader = RowLoader(Path(folder), settings, corpus)
         rows = lay_out(loader.training(0, range(SAMPLED_ROWS)), method, fake.blank)

@@ -247,10 +247,10 @@ def room_needed(job: TrainJob, config: Any, hf_tokenizer: Any, reporter: Reporte
     if job.may_cut:
         return 0
     settings = job.settings
-    template = settings.chat_template and read_template(settings.chat_template)
     tokenizer = Tokenizer(hf_tokenizer, config.get_text_config(decoder=True))
+    chat = Chat.of_run(tokenizer, None, settings.chat_template, settings.chat_template_kwargs)
     with reporter.waiting("measuring the examples"):
-        return longest_example(settings, Chat(tokenizer, template, settings.chat_template_kwargs))
+        return longest_example(settings, chat)
 
 
 def _pretrained(job: TrainJob, world: Distributed, reporter: Reporter) -> LoadedModel:
