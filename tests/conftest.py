@@ -16,6 +16,7 @@ from tiny_tokenizers import KINDS, byte_level, masked_byte_level, wordpiece
 import bothways
 from bothways.cli.app import main
 from bothways.config import DEFAULT_MODEL
+from bothways.engine.timing import StepTimes
 from bothways.hub import HubUnreachableError
 from bothways.training.metrics import MetricsLogger
 
@@ -167,6 +168,35 @@ def taught(tmp_path_factory, story):
             "acgpt", "tiny", data=story, out=run, resume=True, short_gaps=0.4, unconditional=0.1, **settings
         )
     return run
+
+
+@pytest.fixture(scope="session")
+def storyteller(trained, tmp_path_factory):
+    """The small saved model, once it has learned the story's sentences."""
+    run = trained("causal", tuning="full", steps=100, lr=0.01, length=64)
+    out = bothways.export(run, tmp_path_factory.mktemp("storyteller"))
+    (out / "bothways.json").unlink()
+    return out
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory, storyteller):
+    settings = {"steps": 60, "length": 64, "lr": 0.02, "validate_every": 20, "validation_rows": 4}
+    run = tmp_path_factory.mktemp("drafter")
+    bothways.train("draft", storyteller, out=run, precision="float32", progress=False, **settings)
+    return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_the_clock():
+    """Trees of drafts follow the measured cost of a slot, and no test may depend on time.
+
+    Yields the real thing.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        real = StepTimes.measure
+        patch.setattr(StepTimes, "measure", lambda *_: None)
+        yield real
 
 
 @pytest.fixture(scope="session")

@@ -73,7 +73,7 @@ def check_score(run, lm, cell, **unused):
 
 def check_generate(run, lm, cell, **unused):
     lm._engine.tokenizer.eos_tokens = frozenset()  # or a random model might stop at once
-    is_single = cell == "one token per pass"
+    is_single = cell in ("one token per pass", "checked drafts")
     written = lm.generate(PROMPT, max_tokens=10)
     assert (written.tokens, written.passes == 2) == (10, cell == "one shell per pass")
     works = not is_single and cell != "one shell per pass"
@@ -102,11 +102,14 @@ def check_eval(run, lm, cell, story, tmp_path):
     lm._engine.tokenizer.eos_tokens = frozenset()  # or a random model might stop at once
     measured, [problem] = bothways.evaluate("order", lm, data=ORDER), problems(ORDER)
     alone = lm.generate(problem.prompt, max_tokens=measured.settings["max_tokens"], draft_slots=0)
-    assert measured.metrics["passes"] == alone.passes > 1
-    assert measured.metrics["tokens_per_pass"] == alone.tokens / alone.passes
+    assert measured.metrics["tokens_per_pass"] == alone.tokens / measured.metrics["passes"]
+    assert (measured.metrics["passes"] < alone.passes) == (lm.method == "draft")
 
 
 def check_export(run, lm, cell, tmp_path, **unused):
+    if cell == "an adapter":
+        works_or_says_why(lambda: bothways.export(run, tmp_path / "export"), False, "--adapter")
+        return
     out = bothways.export(run, tmp_path / "export")
     ours, again = lm.score(TEXT, left_only=True).logprob, bothways.load(out)
     assert (again.method, again.score(TEXT, left_only=True).logprob) == (
@@ -119,6 +122,7 @@ def check_export(run, lm, cell, tmp_path, **unused):
 
 def check_serve(run, lm, cell, **unused):
     assert cell == "every route"
+    lm._engine.acceptance[0].count = lambda *_: None  # or a drafter's passes would depend on the calls before
     calls = {
         "fill": {"text": "The ___{dog|cat}."},
         "score": {"text": "A [[b]].", "spans_only": True, "effort": 1},

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from bothways.methods.calr import CaLR, Revision
     from bothways.methods.causal import Causal
     from bothways.methods.diffusion import CanvasSampler, Denoising, DenoisingLoss, Diffusion, masked_layout
+    from bothways.methods.draft import Draft
     from bothways.methods.greenshell import (
         Alignment,
         Entropy,
@@ -93,7 +94,7 @@ __all__ = [  # noqa: RUF022
     "ACGPT", "ConditionalMethod", "PaperCopies", "Block", "BlockSampler", "block_layout", "C2DLM",
     "Reattention", "CaLR", "Revision", "Causal", "CanvasSampler", "Denoising", "DenoisingLoss", "Diffusion",
     "masked_layout", "Alignment", "Entropy", "FieldEnergy", "GreenShell", "Renormalised",
-    "RenormalisedLayers", "ShellSampler", "Guided", "MLM", "Sigma",
+    "RenormalisedLayers", "ShellSampler", "Guided", "MLM", "Sigma", "Draft",
     # The parts that a method is made of
     "Method", "Batch", "Example", "CrossEntropy", "LayerTerm", "Term", "CausalSampler", "DecodeStep",
     "Generation", "Prediction", "QuerySampler", "Sampler", "Layout", "AnchoredCopies", "causal_layout",
@@ -107,6 +108,7 @@ _MODULES = (
     *("errors", "config", "results", "graphs.graph", "layout.core", "layout.builders", "model.runner"),
     *(f"methods.{name}" for name in ("batch", "losses", "sampler", "base", "causal", "acgpt", "sigma")),
     *(f"methods.{name}" for name in ("diffusion", "mlm", "block", "greenshell", "guided", "c2dlm", "calr")),
+    "methods.draft",
     "api",
 )
 

@@ -240,7 +240,7 @@ class DecodingSettings(Settings):
         limits.GENERATED_TOKENS,
     )
     cache: CacheKind = option(
-        "exact", "The KV cache. static compiles the decode step; prefix and dual are approximate."
+        "exact", "The KV cache. prefix and dual are approximate, and static is the same as exact."
     )
     revise: int | None = option(
         None,
@@ -296,7 +296,10 @@ class GenerateSettings(DecodingSettings):
     )
     json_schema: dict[str, Any] | None = option(None, "Generate JSON that fits this schema.")
     draft_slots: int | None = option(
-        None, "The most drafted tokens to check in a pass, where 0 is none. Default: as many as pay.", 0, 255
+        None,
+        "The size of a pass's tree of drafts, where 0 is plain decoding. Default: what is fastest.",
+        0,
+        255,
     )
     stop: Annotated[tuple[str, ...], Flag(escapes=True)] = option((), r"End before this text, such as '\n'.")
     chat: bool = option(False, "Treat the text as a user's message, and generate the answer.")

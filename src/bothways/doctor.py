@@ -9,8 +9,9 @@ import json
 import math
 import operator
 import platform
+import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -28,7 +29,7 @@ from bothways.config import DoctorSettings, GenerateSettings
 from bothways.engine.scheduler import Request
 from bothways.engine.sequence import CachedSequence
 from bothways.errors import first_line, unwrap
-from bothways.inference.generate import GenerationRequest
+from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.layout.core import Layout
 from bothways.llm import LLM
 from bothways.methods.base import Method
@@ -43,6 +44,8 @@ from bothways.model.runner import ModelRunner
 from bothways.model.tiles import flex_error
 from bothways.report.progress import Reporter
 from bothways.results import DoctorResult
+from bothways.runs import RunFolder
+from bothways.training.samples import SAMPLES_SO_FAR
 
 CPU = torch.device("cpu")
 USES = ("train", "fill", "score", "generate", "long")
@@ -56,6 +59,7 @@ TIMED_BATCHES = (1, 64)
 TIMED_TOKENS = 32
 TIMED_GAPS = 12
 TIMED_ROUNDS = 3
+WITH_DRAFTS = GenerateSettings(max_tokens=12, draft_slots=7)
 LONG_ROW = LONGEST_DENSE + 20
 
 
@@ -159,8 +163,8 @@ class Bench:
             {"batch": batch, "bothways": _speed(ours, batch), "transformers": _speed(theirs, batch)}
             for batch in TIMED_BATCHES
         ]
-        why_not = engine.scheduler.static.graph_error
-        return speeds, "replayed as CUDA graphs" if why_not is None else f"not replayed ({why_not})"
+        why_not = engine.scheduler.static.replay_error
+        return speeds, "recorded and replayed" if why_not is None else f"not replayed ({why_not})"
 
     def gaps(self) -> tuple[str, str]:
         """A file of mixed lengths, once and cold, so that whatever is prepared for each shape counts."""
@@ -230,10 +234,8 @@ class RecordedGeneration(GenerationRequest):
         yield from self.run()
         return self._steps
 
-    def _forward(
-        self, step: DecodeStep, cache: CachedSequence, drafts: Sequence[int] = ()
-    ) -> Request[list[list[float]]]:
-        draws = yield from super()._forward(step, cache, drafts)
+    def _forward(self, step: DecodeStep, cache: CachedSequence) -> Request[list[list[float]]]:
+        draws = yield from super()._forward(step, cache)
         self._steps.append((step, draws))
         return draws
 
@@ -252,9 +254,11 @@ class MethodChecks:
         bench = self._bench
         expected = self._trained(self._run, device="cpu", precision="float32", accumulation=1)
         precision = "float32" if (bench.device, bench.dtype) == (CPU, torch.float16) else _name(bench.dtype)
-        found = self._trained(
-            self._run.with_suffix(".device"), device=str(bench.device), precision=precision, accumulation=2
-        )
+        again, samples = self._run.with_suffix(".device"), RunFolder(self._run).samples_file
+        if samples.is_file():  # in another precision, a drafter would draw other samples
+            again.mkdir()
+            shutil.copy(samples, again / SAMPLES_SO_FAR)
+        found = self._trained(again, device=str(bench.device), precision=precision, accumulation=2)
         for ours, theirs in zip(found, expected, strict=True):
             yield ours["loss"] - theirs["loss"]
         # Adam's first update makes rounding as large as any gradient, so only the first norm is comparable.
@@ -283,9 +287,9 @@ class MethodChecks:
     def generate(self) -> Iterator[float]:
         engine = self._engine
         parallel: dict[str, Any] = {"per_pass": 3} if engine.sampler.accepts("per_pass") else {}
-        settings = GenerateSettings(max_tokens=12, temperature=1, **parallel)
+        settings = GenerateSettings(max_tokens=12, temperature=1, draft_slots=0, **parallel)
         requests = (
-            RecordedGeneration(engine, engine.tokenizer.encode(prompt).tokens, settings, seed).recorded()
+            RecordedGeneration(engine, TokenPrompt.of(engine, None, prompt), settings, seed).recorded()
             for seed, prompt in enumerate(PROMPTS)
         )
         for outcome in engine.run(requests):
@@ -298,6 +302,14 @@ class MethodChecks:
                     expected = self._plain_text(step.tokens, horizons)[[*step.predictions.values()]]
                 for (token, logprob, _), row in zip(draws, expected, strict=True):
                     yield logprob - float(row[int(token)])
+        if engine.sampler.accepts("draft_slots"):  # with drafts too, each token must be the likeliest
+            request = GenerationRequest(engine, TokenPrompt.of(engine, None, PROMPTS[-1]), WITH_DRAFTS)
+            unwrap(next(engine.run([request.run()])))
+            tokens = request.generation.tokens
+            rows = self._plain_text([engine.tokenizer.bos, *tokens], range(1, len(tokens) + 2))
+            ordinary = [token for token, piece in enumerate(engine.tokenizer.token_bytes) if piece]
+            for at in range(request.generation.start, len(tokens)):
+                yield float(rows[at, ordinary].max() - rows[at, tokens[at]])
 
     def long(self) -> Iterator[float]:
         """A row that is long enough for tiles or flex attention, with its loss in several chunks."""
@@ -309,7 +321,10 @@ class MethodChecks:
         layouts = method.layouts(example, rng)
 
         def measured(runner: ModelRunner, layouts: list[Layout], dtype: torch.dtype) -> tuple[float, float]:
-            batch, table = Batch([example], layouts, runner), runner.model.get_input_embeddings().weight
+            batch, table = (
+                Batch([example], layouts, runner),
+                runner.model.get_input_embeddings().weight.requires_grad_(),
+            )
             with runner.layout_attention():
                 with torch.autocast(runner.device.type, dtype, enabled=dtype != torch.float32):
                     loss = batch.cross_entropy() / batch.weights.sum()

@@ -1,7 +1,7 @@
 """A loaded model: its engine, with the run that it came from and what else a request may ask about."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from bothways import limits
 from bothways.config import AUTO_DEVICE, DataSettings, GenerateSettings
 from bothways.data.chat import Chat
 from bothways.engine.engine import Engine
+from bothways.engine.timing import Acceptance
 from bothways.methods.base import Method, Objective
 from bothways.methods.registry import STOCK_METHOD, method_from_record
 from bothways.model.classes import is_masked
@@ -33,6 +34,8 @@ class LLM(Engine):
     origin: Path | None = None  # the run or checkpoint that it came from
     objective: Objective | None = None  # only while it is being trained
     expected_tokens: int = 0  # a rough total of the work requested so far, for a progress bar
+    # Of its drafter, in greedy decoding and in sampling.
+    acceptance: tuple[Acceptance, Acceptance] = field(default_factory=lambda: (Acceptance(), Acceptance()))
     proposer: "LLM | None" = None  # a second model, whose fills become candidates of this one
 
     @classmethod
@@ -57,6 +60,7 @@ class LLM(Engine):
             restore_buffers(loaded.model)
         engine = cls.wrap(loaded.model, loaded.tokenizer, window, loaded.record, widens)
         engine.runner.packer = None if widens else WeightPacker(loaded.model)
+        engine.scheduler.reset(frees_memory=True)  # its steps may now be recorded
         engine.name, engine.origin, engine.owns_model = name, Path(loaded.source), True
         return engine
 
@@ -115,7 +119,13 @@ class LLM(Engine):
     @property
     def trained_length(self) -> int:
         """How many tokens a conditional query should have, where there is a choice."""
-        return self.window - 1 if self.record is None else min(self.record.length, self.window - 1)
+        if self.record is None or self.method.is_drafter:
+            return self.window - 1
+        return min(self.record.length, self.window - 1)
+
+    def with_own_passes(self, settings: GenerateSettings) -> GenerateSettings:
+        """For measuring a method, whose passes prompt lookup would flatter, unless it is a drafter."""
+        return settings if self.method.is_drafter else settings.replace(draft_slots=0)
 
     def chat(self, settings: DataSettings | GenerateSettings | None = None) -> Chat:
         given = (None, None) if settings is None else (settings.chat_template, settings.chat_template_kwargs)

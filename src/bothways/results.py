@@ -358,6 +358,19 @@ class TrainResult(Result):
     best_value: float | None = None
     stopped_early: bool = False  # by its patience or by a callback
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)  # the lines of metrics.jsonl
+    # Of a drafter, on held-out prompts: tokens_per_pass, tokens_per_second and speedup.
+    decoding: dict[str, float] = field(default_factory=dict)
+
+    def _of_drafts(self) -> dict[str, str]:
+        last, facts = self.history[-1] if self.history else {}, {}
+        if rates := [f"{rate:.0%}" for name, rate in last.items() if name.startswith("acceptance_")]:
+            facts["drafts right"] = ", ".join(rates)
+        if self.decoding:
+            facts["decoding"] = (
+                "{tokens_per_pass:.2f} tokens a pass and {tokens_per_second:,.0f} a second, "
+                "{speedup:.2f} times as fast as plain decoding"
+            ).format(**self.decoding)
+        return facts
 
     def __rich__(self) -> RenderableType:
         losses = {"loss": self.loss, "validation loss": self.validation_loss}
@@ -366,6 +379,7 @@ class TrainResult(Result):
             "tokens": f"{self.tokens:,}, or {self.epochs:,.2f} times the data",
             "speed": f"{self.tokens_per_second:,.0f} tokens a second, in {self.peak_memory / 1e9:.1f} GB",
             **{name: f"{loss:.3f}" for name, loss in losses.items() if loss is not None},
+            **self._of_drafts(),
             **{reason.lower(): f"{count:,}" for reason, count in self.not_used_whole.items()},
         }
         if self.best_value is not None:

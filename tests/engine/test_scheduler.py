@@ -12,7 +12,7 @@ import bothways
 from bothways import BothwaysError
 from bothways.config import GenerateSettings
 from bothways.engine.trie import TokenTrie
-from bothways.inference.generate import GenerationRequest
+from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.model import kv_cache
 
 WORDS = ["The", "dog", "barked", "at", "the", "moon", "all", "night,", "and", "cat", "slept."]
@@ -57,7 +57,7 @@ def alone(lm, call, rows, **options):
 
 def generation(engine, text, count=8):
     request = GenerationRequest(
-        engine, engine.tokenizer.encode(text).tokens, GenerateSettings(max_tokens=count)
+        engine, TokenPrompt.of(engine, None, text), GenerateSettings(max_tokens=count)
     )
     yield from request.run()
     return request.text

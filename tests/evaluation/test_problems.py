@@ -6,7 +6,8 @@ from helpers import write_jsonl
 import bothways
 from bothways.data.chat import prompt_and_response
 from bothways.data.passages import Passage
-from bothways.evaluation.problems import read_problems
+from bothways.evaluation.base import Asked
+from bothways.evaluation.registry import find_task
 from bothways.inference.generate import GenerationRequest
 from bothways.tasks.registry import TASKS
 
@@ -18,8 +19,8 @@ def test_answers_are_parsed_and_scored(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(
         "\n".join(map(json.dumps, [*rows, {"question": "a", "answer": "b"}]))
     )
-    found, skipped = read_problems(TASKS["gsm8k"], str(path), None)
-    assert TASKS["gsm8k"].score(found, {"accuracy": ["#### 1000.0", "7", "#### 30"]}) == {
+    found, skipped = find_task("gsm8k").read(Asked("gsm8k", (str(path),), None, 1, {}))
+    assert find_task("gsm8k").score(found, {"accuracy": ["#### 1000.0", "7", "#### 30"]}) == {
         "accuracy": 1 / 3,
         "parsed": 2 / 3,
     }

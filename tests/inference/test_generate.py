@@ -20,7 +20,7 @@ import bothways
 from bothways.config import GenerateSettings
 from bothways.data.packing import Chunk
 from bothways.evaluation.likelihood import TeacherForcedRequest
-from bothways.inference.generate import GenerationRequest
+from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.llm import LLM
 from bothways.methods.block import Block
 from bothways.methods.calr import tokens_to_revise
@@ -195,7 +195,8 @@ def test_each_switch_changes_the_passes():
 
 
 def new_request(**settings):
-    return GenerationRequest(model_of(Causal())._engine, [], GenerateSettings(**settings))
+    engine = model_of(Causal())._engine
+    return GenerationRequest(engine, TokenPrompt.of_text(engine, []), GenerateSettings(**settings))
 
 
 def sure_of(*tokens):

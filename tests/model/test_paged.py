@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import bothways
 from bothways.model import paged
 from bothways.model.kv_cache import KVPool
-from bothways.model.paged import Costs, PagedSequence, fixed_batch, fixed_shape, grouped_batch
+from bothways.model.paged import BatchShape, Costs, Group, PagedSequence, fixed_batch, grouped_batch
 from bothways.model.runner import ModelRunner
 
 
@@ -48,19 +48,19 @@ def test_a_step_leaves_no_tensor_on_the_host_and_reads_none_back(family, is_fixe
     """Fake tensors have a device and no values, so mixing devices or waiting for a value is an error."""
     assert family in FOLLOW_LAYOUTS
     sequences = [
-        PagedSequence.of_text([3], [size - 1], [size], range(first, first + size), padded_to=1)
+        PagedSequence.of_text([3], [size - 1], [size], range(first, first + size))
         for first, size in [(1, 5), (6, 30), (36, 2)]
     ]
     if is_fixed:
-        batch = fixed_batch(sequences, [5, 35], fixed_shape(sequences))
+        batch = fixed_batch(sequences, [5, 35], (), BatchShape(4, 4, (Group(4, 1, 128, 1),)), 0)
     else:
         sequences.append(PagedSequence.of_mask([1, 2], ~np.eye(2, dtype=bool), [40, 41], [0, 1]))
         batch = grouped_batch(sequences, [5, 35], Costs(1, 1000))
-    runner, layers = ModelRunner(tiny_model(family).to("meta")), []
+    runner, pool = ModelRunner(tiny_model(family).to("meta")), KVPool(50)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), runner.layout_attention():
         values = torch.empty(len(batch.values), dtype=torch.int32, device="meta")
-        logits = runner.paged_logits(batch.shape, values, layers, 50)
-    assert (logits.shape, {one.device.type for one in [logits, *layers]}) == (
+        logits = runner.paged_logits(batch.shape, values, pool)
+    assert (logits.shape, {one.device.type for one in [logits, *pool.layers]}) == (
         (batch.shape.rows, 64),
         {"meta"},
     )

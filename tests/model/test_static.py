@@ -3,10 +3,15 @@
 import pytest
 import torch
 from engines import model_of, named
+from families import FOLLOW_LAYOUTS
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import bothways
-from bothways.model import static
+from bothways.config import GenerateSettings
+from bothways.inference.generate import GenerationRequest, TokenPrompt
+from bothways.model import cpu, static
+from bothways.model.tape import taped
 
 PROMPTS = ["She poured the coffee into her mug. He said", "The", "", "The dog", "A cat"]
 CAUSAL, BLOCKS = bothways.Causal(), bothways.Block(block_size=4, shift=True)
@@ -29,6 +34,7 @@ def traced(monkeypatch):
         return graphs[-1]
 
     monkeypatch.setattr(static, "GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(static, "SIZES_ON_CPU", static.SIZES_ON_GPU)
     monkeypatch.setattr(static.StaticSteps, "_captured", captured)
     return graphs
 
@@ -61,7 +67,7 @@ def test_steps_with_drafts_are_replayed_too(request):
         request.getfixturevalue("traced"),
         owned(CAUSAL, "gpt2").generate("The dog", max_tokens=24),
     )
-    assert (found.text, found.passes < expected.passes, len(graphs) <= 3) == (expected.text, True, True)
+    assert (found.text, found.passes < expected.passes, len(graphs) <= 6) == (expected.text, True, True)
 
 
 def test_a_model_that_cannot_be_recorded_runs_as_it_is(traced, monkeypatch):
@@ -73,26 +79,73 @@ def test_a_model_that_cannot_be_recorded_runs_as_it_is(traced, monkeypatch):
     lm = owned(CAUSAL)
     assert lm.generate("The", max_tokens=6) == expected
     steps = lm._engine.scheduler.static
-    assert (steps.graph_error, steps.replays) == ("called a synchronizing CUDA operation", 0)
+    assert (steps.replay_error, steps.replays) == ("called a synchronizing CUDA operation", 0)
 
 
-@pytest.mark.parametrize(("method", "family", "graphs"), [(CAUSAL, "gpt2", 1), (BLOCKS, "mistral", 2)])
-def test_the_static_step_compiles_whole_once_a_shape_and_changes_nothing(method, family, graphs, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(static, "BACKEND", lambda graph, _: compiled.append(graph) or graph.forward)
-    lm = owned(method, family, num_hidden_layers=1)
-    results = [
-        [*lm.generate_many(PROMPTS, max_tokens=13, cache=kind, draft_slots=0)] for kind in ("static", "exact")
-    ]
-    assert results[0] == results[1]
-    assert len(compiled) == graphs
+@pytest.mark.parametrize("family", [*FOLLOW_LAYOUTS])
+def test_a_tape_changes_nothing_or_is_not_used(family, monkeypatch):
+    monkeypatch.setattr(cpu, "SMALLEST_WEIGHT", 1)
+    options = {"max_tokens": 20, "temperature": 1, "seed": 0, "draft_slots": 0}
+    expected, lm = list(owned(CAUSAL, family).generate_many(PROMPTS[:3], **options)), owned(CAUSAL, family)
+    lm._engine.runner.packer = cpu.WeightPacker(lm._engine.runner.model)
+    lm._engine.scheduler.reset(frees_memory=True)
+    assert list(lm.generate_many(PROMPTS[:3], **options)) == expected
+    steps = lm._engine.scheduler.static
+    assert steps.replays > 10 or (
+        family in ("qwen3_moe", "mixtral", "gpt_oss", "phimoe") and steps.replay_error
+    )
+
+
+def test_a_tape_refuses_a_step_that_reads_values():
+    values = torch.arange(4.0)
+    for read in (
+        Tensor.tolist,
+        Tensor.nonzero,
+        lambda tensor: tensor[tensor > 1],
+        lambda tensor: float(tensor[0]),
+    ):
+        with pytest.raises(RuntimeError, match="values"):
+            taped(lambda: read(values) is None or values)  # noqa: B023
+
+
+def test_a_decode_step_gathers_no_keys(monkeypatch):
+    """Each is copied to its lane once, and attention then reads it where it lies."""
+    lm, gathered, select = owned(CAUSAL), [], Tensor.index_select
+
+    def counted(tensor, dimension, index):
+        gathered.append(len(index) * any(tensor is layer for layer in lm._engine.scheduler.pool.layers))
+        return select(tensor, dimension, index)
+
+    monkeypatch.setattr(Tensor, "index_select", counted)
+    counts = []
+    for tokens in (2, 100):
+        lm._engine.scheduler.reset()
+        list(lm.generate_many(PROMPTS[:4], max_tokens=tokens, draft_slots=0))
+        counts.append(sum(gathered))
+        gathered.clear()
+    assert counts[0] == counts[1] > 0
+
+
+def test_sequences_that_come_and_go_change_lanes_and_not_their_text():
+    lm, lengths = owned(CAUSAL), [3, 140, 9, 30, 17]
+    settings = [GenerateSettings(max_tokens=length, temperature=1, draft_slots=0) for length in lengths]
+    engine, prompt = lm._engine, TokenPrompt.of(lm._engine, None, "The dog")
+
+    def texts(groups):
+        for group in groups:
+            requests = [GenerationRequest(engine, prompt, settings[at], at) for at in group]
+            list(engine.run(request.run() for request in requests))
+            yield from (request.text for request in requests)
+
+    together = list(texts([range(5)]))
+    engine.scheduler.static.run = lambda *_: None
+    assert together == list(texts([at] for at in range(5)))
 
 
 @needs_cuda
 @pytest.mark.parametrize("method", [CAUSAL, BLOCKS], ids=named)
-@pytest.mark.parametrize("cache", ["exact", "static"])
-def test_cuda_graphs_give_the_text_of_the_cpu(method, cache):
+def test_cuda_graphs_give_the_text_of_the_cpu(method):
     lm, options = owned(method, to="cuda"), {"max_tokens": 30, "temperature": 1, "seed": 0}
     expected = [*owned(method).generate_many(PROMPTS, **options)]
-    assert [*lm.generate_many(PROMPTS, cache=cache, **options)] == expected
+    assert [*lm.generate_many(PROMPTS, **options)] == expected
     assert lm._engine.scheduler.static.replays > 10

@@ -51,7 +51,7 @@ def test_a_stream_shows_each_pass(serve, trained):
         ("/score", {"text": "a " * 201}, 400, "from the left alone"),
         ("/generate", {"max_tokens": 10**6}, 400, "2048"),
         ("/generate", '{"temperature": NaN}', 400, "temperature"),
-        ("/generate", {"cache": "static"}, 400, "cache"),
+        ("/generate", {"cache": "quick"}, 400, "cache"),
         ("/v1/completions", {"prompt": ["a"] * 33, "n": 2}, 400, "64 choices"),
         ("/v1/completions", {"prompt": [1, 9999]}, 400, "token that the model lacks"),
         ("/v1/completions", {"prompt": [1, "a"]}, 400, "prompt"),

@@ -2,7 +2,8 @@ import pytest
 from helpers import problems
 
 import bothways
-from bothways.evaluation.problems import read_puzzles
+from bothways.evaluation.base import Asked
+from bothways.evaluation.registry import find_task
 from bothways.tasks import sudoku
 
 SOLVED, OTHER = "1234341221434321", "1234341223414123"  # they agree on the first half
@@ -37,8 +38,8 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
     (path := tmp_path / "a.csv").write_text(
         f"Puzzle,Solution\n{int('00' + SOLVED[2:])},x\n1100000000000000,x\nabc,x\n"
     )
-    puzzles, skipped = read_puzzles(str(path), None)
-    assert (puzzles, len(skipped)) == (["00" + SOLVED[2:]], 2)
+    found, skipped = find_task("sudoku").read(Asked("sudoku", (str(path),), None, 1, {}))
+    assert ([problem.answer for problem in found["accuracy"]], len(skipped)) == (["00" + SOLVED[2:]], 2)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_acgpt_learns_to_use_the_future(taught, story):
 
 @pytest.mark.parametrize(("schedule", "late"), [("linear", 0.25), ("cosine", 0.1464), ("constant", 1)])
 def test_the_rate_warms_up_and_decays(schedule, late):
-    budget = Budget(TrainSettings(data=("x",), steps=1000, lr=1, warmup=0.2, schedule=schedule), rows=1)
+    budget = Budget(TrainSettings(data=("x",), steps=1000, lr=1, warmup=0.2, schedule=schedule), {})
     rates = [budget.learning_rate(TrainState(step=step)) for step in (0, 100, 200, 800)]
     assert rates == pytest.approx([0, 0.5, 1, late], abs=0.005)
     assert rates[0] > 0

@@ -43,7 +43,7 @@ class MethodFlags(Settings):
 @with_flags
 def train(
     method: Annotated[
-        str, Argument(help="acgpt, diffusion, block, greenshell, c2dlm, calr, causal, sigma or mlm.")
+        str, Argument(help="acgpt, draft, diffusion, block, greenshell, c2dlm, calr, causal, sigma or mlm.")
     ],
     *,
     out: Annotated[Path | None, Option(help="The run folder. Required, except with --dry-run.")] = None,
@@ -101,7 +101,7 @@ def evaluate(
         str,
         Argument(
             help="cloze, winogrande, code-infill, correction, perplexity, conditionals, mauve, "
-            "decoding, spectrum, sudoku, stg, order, gsm8k, trip-planning or harness:NAME."
+            "decoding, drafting, spectrum, sudoku, stg, order, gsm8k, trip-planning or harness:NAME."
         ),
     ],
     *,
@@ -115,21 +115,21 @@ def evaluate(
     """Measure a model on gaps, on running text, or on problems with answers."""
     from bothways.cli.launcher import Launch
     from bothways.cli.output import load_engine, print_result
-    from bothways.evaluation.infilling import GAP_TASKS
-    from bothways.evaluation.registry import TEXT_TASKS, prepare_evaluation
+    from bothways.evaluation.infilling import GapTask
+    from bothways.evaluation.registry import find_task, prepare_evaluation
     from bothways.report.progress import Reporter
 
     if (launch := Launch()).rank > 0:
         return
     evaluation, reporter = prepare_evaluation(task, **flags), Reporter()
-    if proposer is not None and task not in GAP_TASKS:
+    if proposer is not None and not isinstance(find_task(task), GapTask):
         raise BothwaysError(f"{task} fills no gaps", "drop --proposer")
     if launch.size > 1:
         reporter.say("eval runs in one process, so the launcher's others have nothing to do.")
     result = evaluation.run(load_engine(model, reporter, proposer), reporter)
     print_result(result, as_json, result.skipped)
     # A large corpus nearly always has a blank or overlong row, and its measurement is valid all the same.
-    raise Exit(1 if result.skipped and task not in TEXT_TASKS else 0)
+    raise Exit(1 if result.skipped and "part" not in find_task(task).options else 0)
 
 
 @with_flags
@@ -209,7 +209,7 @@ def serve(
 def harness(context: Context) -> None:
     """Run lm-evaluation-harness, with its own flags and --model bothways."""
     from bothways.evaluation.base import missing_for_task
-    from bothways.evaluation.registry import require_harness
+    from bothways.evaluation.external import require_harness
 
     require_harness()
     from lm_eval.__main__ import cli_evaluate

@@ -167,6 +167,11 @@ class Chat:
             )
         return self._encoded(text, restore).tokens
 
+    def before_question(self) -> list[int]:
+        """The tokens before the text of a user's first message."""
+        text = self.render(Conversation([{"role": "user", "content": PROBE}]), False)
+        return self._encoded(text.partition(PROBE)[0].rstrip(" "), {}).tokens or [self.tokenizer.bos]
+
     def turns(self, passage: Passage) -> Iterator[Turn]:
         """Each answer as the last message, which is how the model meets it when it generates."""
         assert passage.conversation is not None

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from bothways.config import OWN_SAMPLES, DataName, DataSettings, FileFormat
 from bothways.data.conversation import clean
@@ -37,6 +37,14 @@ class CorpusReader:
     settings: DataSettings
     skip_log: SkipLog
     with_graphs: bool
+    usual_shapes: ClassVar[list[Shape]] = SHAPES
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        return shapes_to_try(self.settings, self.usual_shapes)
+
+    def passages_in(self, row: Row, shape: Shape, place: str) -> list[Passage]:
+        return passages_in(row, shape, self.settings.separator, place, self.settings.chat)
 
     def passages(self, source: Source, split: str) -> Iterator[Passage]:
         if isinstance(source, DataSet):
@@ -82,13 +90,11 @@ class CorpusReader:
         if extension(path.name) != ".txt":
             return is_json_object(first)
         # Excel saves a tab-separated table as .txt.
-        return "\t" in first and any(
-            header_in(first, shape[0], "\t") for shape in shapes_to_try(self.settings)
-        )
+        return "\t" in first and any(header_in(first, shape[0], "\t") for shape in self._shapes)
 
     def _opened_table(self, path: Path, stack: ExitStack) -> tuple[Shape, Iterator[Row]]:
         kind = KINDS.get(extension(path.name), "jsonl")
-        for shape in shapes_to_try(self.settings):
+        for shape in self._shapes:
             encoding = None if kind == "xlsx" else self.settings.encoding
             source = InputFile(str(path), shape, format=kind, encoding=encoding)
             try:
@@ -100,7 +106,7 @@ class CorpusReader:
     def _table(self, name: str, rows: Iterator[Row]) -> Iterator[Passage]:
         if (first := next(rows, None)) is None:
             return
-        for shape in shapes_to_try(self.settings):
+        for shape in self._shapes:
             if all(find_column(column, first.fields) is not None for column in shape):
                 yield from self._rows(name, chain([first], rows), shape)
                 return
@@ -115,7 +121,7 @@ class CorpusReader:
         for row in rows:
             place = f"{name} {row.place}"
             try:
-                passages = passages_in(row, shape, separator, place, self.settings.chat)
+                passages = self.passages_in(row, shape, place)
             except BothwaysError as error:
                 self.skip_log.add("Rows skipped", f"{place}: {error}")
                 continue
@@ -143,8 +149,8 @@ class CorpusReader:
             return passage
 
     def _no_shape(self, name: str, columns: list[str]) -> BothwaysError:
-        shapes = shapes_to_try(self.settings)
-        if shapes is not SHAPES:
+        shapes = self._shapes
+        if shapes is not self.usual_shapes:
             absent = [column for column in shapes[0] if find_column(column, columns) is None]
             return missing_column(name, (absent or shapes[0])[0], columns)
         listed = ", ".join(repr(column[:30]) for column in columns[:12]) or "none"
@@ -171,6 +177,7 @@ class Corpus:
     skip_log: SkipLog = field(default_factory=SkipLog)
     with_graphs: bool = False
     samples: Path | None = None  # the file that holds OWN_SAMPLES
+    reader: ClassVar[type[CorpusReader]] = CorpusReader
 
     def __post_init__(self) -> None:
         if self.settings.part != "all":  # both parts must come from one split
@@ -258,12 +265,14 @@ class Corpus:
             raise BothwaysError(f"Only training can draw {OWN_SAMPLES}", "name other data")
         with open_rows(InputFile(str(self.samples))) as source:
             for row in source.rows:
-                yield Passage(
-                    row.fields["text"], ends=row.fields["ends"], place=f"{self.samples} {row.place}"
-                )
+                sample, place = row.fields, f"{self.samples} {row.place}"
+                if "ids" in sample:
+                    yield Passage(sample["text"], "", place=place, sampled=(sample["ids"], sample["given"]))
+                else:
+                    yield Passage(sample["text"], ends=sample["ends"], place=place)
 
     def _as_written(self) -> Generator[Passage, None, None]:
-        reader = CorpusReader(self.settings, self.skip_log, self.with_graphs)
+        reader = self.reader(self.settings, self.skip_log, self.with_graphs)
         for name in self.settings.data:
             yield from (
                 self._samples() if name == OWN_SAMPLES else reader.passages(source_of(name), self.split)

@@ -127,7 +127,10 @@ class PassageTokenizer:
     def _examples(self, passage: Passage) -> list[Chunk]:
         tokenizer = self.chat.tokenizer
         try:
-            if passage.conversation is not None:
+            if passage.sampled is not None:
+                (bos, *tokens), given = passage.sampled
+                chunks = [Chunk(tokens, given, bos=bos, eos=tokenizer.eos)]
+            elif passage.conversation is not None:
                 self.conversations += 1
                 chunks = self._turns(passage)
             else:

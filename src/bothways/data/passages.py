@@ -57,6 +57,8 @@ class Passage:
     graph: Graph | None = None
     conversation: Conversation | None = None
     row: Row | None = field(default=None, compare=False, repr=False)  # that held a prompt or a conversation
+    # Of a model's own answer: its first token, the prompt's and its own, and the length of that prompt.
+    sampled: tuple[list[int], int] | None = None
 
     @classmethod
     def of_conversation(cls, conversation: Conversation) -> "Passage":
@@ -148,10 +150,10 @@ def _opened(text: str) -> str:
     return "" if blank == len(text) else text[text.rfind("\n", 0, blank) + 1 :]
 
 
-def shapes_to_try(settings: DataSettings) -> list[Shape]:
+def shapes_to_try(settings: DataSettings, usual: list[Shape]) -> list[Shape]:
     if settings.prompt_column is not None and settings.response_column is not None:
         return [(settings.prompt_column, settings.response_column)]
-    return SHAPES if settings.column is None else [(settings.column,)]
+    return usual if settings.column is None else [(settings.column,)]
 
 
 def passages_in(row: Row, shape: Shape, separator: str | None, place: str, chat: bool) -> list[Passage]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Protocol
 
 import torch
@@ -51,7 +51,7 @@ class ForwardBatch:
         self.sequences: list[PagedSequence] = []
         self.texts: list[tuple[list[int], dict[int, Page]]] = []  # for a model that cannot run layouts
         self.rows: dict[Page, int] = {}  # the tokens that need logits
-        self.copies: list[int] = []  # the pages of the layouts' copies
+        self.adapted: set[int] = set()  # the pages that a gated adapter acts on
         # The pages that later passes will continue from, and those that they no longer will.
         self.kept_states: set[int] = set()
         self.dropped_states: set[int] = set()
@@ -67,6 +67,11 @@ class ForwardBatch:
     def size(self) -> int:
         """It grows with everything that is added."""
         return self.tokens + len(self._reads) + len(self.gradients)
+
+    @property
+    def pages(self) -> list[int]:
+        """Those that it writes."""
+        return [page.index for page in self._running]
 
     @property
     def is_full(self) -> bool:
@@ -107,7 +112,7 @@ class ForwardBatch:
         for page in pages[layout.cached :]:
             self.compute(page)
         indices, positions = [page.index for page in pages], [*cached, *layout.positions.tolist()]
-        self.copies += indices[layout.cached :][: layout.copies]
+        self.adapted.update(compress(indices[layout.cached :], layout.adapted.tolist()))
         self.add(PagedSequence.of_mask(layout.tokens.numpy(), layout.sees.numpy(), indices, positions))
 
     @staticmethod
@@ -124,14 +129,18 @@ class ForwardBatch:
             self._reads.append((self.work, page, read, known))
 
     def paged_logits(self, costs: Costs) -> Tensor:
-        paged = grouped_batch(self.sequences, [page.index for page in self.rows], costs, self.copies)
+        paged = grouped_batch(self.sequences, [page.index for page in self.rows], costs, self.adapted)
         if not self.runner.mixers:
             return self.runner.run_paged(paged, self.pool)
         parents = {page: parent for sequence in self.sequences for page, parent in sequence.parents().items()}
         running = {page: parents[page] for page in paged.pages.tolist()}
-        copies = None if paged.copies is None else torch.from_numpy(paged.copies)
         recurrence = self.pool.states.prepare(
-            running, self.kept_states, self.dropped_states, self.runner.stops, copies, self.runner.device
+            running,
+            self.kept_states,
+            self.dropped_states,
+            self.runner.stops,
+            self.adapted,
+            self.runner.device,
         )
         return self.runner.run_paged(paged, self.pool, recurrence)
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from bothways.data.packing import Chunk
-from bothways.engine.scheduler import MOST_RUNNING, Handle, Mode, Request, Scheduler
+from bothways.engine.scheduler import MOST_RUNNING, Handle, Request, Scheduler
 from bothways.engine.trie import PlainTrie, QueryTrie, TokenTrie
 from bothways.errors import BothwaysError
 from bothways.layout.core import NO_TARGET, Layout
@@ -20,6 +20,7 @@ from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.registry import STOCK_METHOD
 from bothways.methods.sampler import QuerySampler, Sampler
+from bothways.model.cpu import Packing
 from bothways.model.masked import MaskedRunner
 from bothways.model.runner import ModelRunner
 from bothways.model.tokenizer import Tokenizer
@@ -53,9 +54,9 @@ class Engine:
         needs_plain_passes = self.runner.layout_error is not None and self.method.stays_causal
         return QuerySampler() if needs_plain_passes else self.method.make_sampler()
 
-    def add(self, request: Request[T], mode: Mode = "batch") -> Handle[T]:
+    def add(self, request: Request[T], packing: Packing = "batch") -> Handle[T]:
         """Start a request. It joins the batch at the first step that has room for it."""
-        return self.scheduler.add(request, mode)
+        return self.scheduler.add(request, packing)
 
     def step(self) -> list[Handle[Any]]:
         """Run one forward pass, and return the requests that finished, with a result or an error."""
@@ -65,19 +66,19 @@ class Engine:
         """End a request, and free its pages."""
         self.scheduler.abort(handle)
 
-    def run(self, requests: Iterable[Request[T]], mode: Mode = "batch") -> Iterator[T | BothwaysError]:
+    def run(self, requests: Iterable[Request[T]], packing: Packing = "batch") -> Iterator[T | BothwaysError]:
         """Yield each request's result or error, in order. A request is read only when there is room."""
         upcoming, added = iter(requests), deque[Handle[T]]()
 
         def has_room() -> bool:
-            return not added or (mode != "compiled" and len(added) < MOST_UNREAD and self.scheduler.has_room)
+            return not added or (len(added) < MOST_UNREAD and self.scheduler.has_room)
 
         if not self.owns_model:
             self.scheduler.reset(frees_memory=True)
         try:
             while True:
                 while has_room() and (request := next(upcoming, None)) is not None:
-                    added.append(self.add(request, mode))
+                    added.append(self.add(request, packing))
                 if not added:
                     return
                 if not added[0].is_finished:

@@ -21,6 +21,7 @@ from bothways.model.tokenizer import Tokenizer
 
 ROWS_IN_CACHE = 16  # on a CPU, this many distributions stay in the processor's cache between operations
 FIRST_RANKED = 64
+GUESSES, NOISE_SHARE = 5, 0.7
 # Odd constants whose products scatter the bits of an integer, as signed 32-bit values.
 MIXERS = (0x21F0AAAD, 0x735A2D97, -0x61C88647)
 
@@ -95,7 +96,7 @@ class Draw(Reduction):
         if self.temperature > 0:
             scores = self._likeliest(scores / self.temperature)
             # The Gumbel-max trick. Unlike a draw from the cumulative sum, rounding almost never changes it.
-            scores -= uniform_noise(arguments[:, 1:], scores.shape[1]).neg_().log1p_().neg_().log_()
+            scores += _gumbel(uniform_noise(arguments[:, 1:], scores.shape[1]))
         tokens = scores.argmax(1, keepdim=True)
         return torch.cat([tokens, logprobs.gather(1, torch.cat([tokens, arguments[:, :1]], 1))], 1)
 
@@ -118,6 +119,33 @@ class Draw(Reduction):
         return logprobs.masked_fill_(outside.scatter(1, order, outside), -torch.inf)
 
 
+@dataclass(frozen=True)
+class Guess(Reduction):
+    """The tokens that a later `Draw` is likeliest to give, each followed by its chance.
+
+    It takes that one's keys.
+    """
+
+    is_memoised = False
+
+    temperature: float
+
+    def reduce(self, logprobs: Tensor, arguments: Tensor) -> Tensor:
+        considered = GUESSES if self.temperature == 0 else 4 * GUESSES
+        logprobs, tokens = logprobs.topk(min(considered, logprobs.shape[1]))
+        if self.temperature > 0:
+            # A mask is unsure of the tokens before its own too, and this noise says nothing about those.
+            noise = min(1.0, NOISE_SHARE * self.temperature) * _gumbel(uniform_noise(arguments, tokens))
+            logprobs = (logprobs + noise).log_softmax(1) + logprobs.logsumexp(1, keepdim=True)
+            logprobs, order = logprobs.topk(min(GUESSES, logprobs.shape[1]))
+            tokens = tokens.gather(1, order)
+        return torch.stack([tokens, logprobs.exp()], 2).flatten(1)
+
+
+def _gumbel(uniform: Tensor) -> Tensor:
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
 @lru_cache(maxsize=4)
 def _banned(tokenizer: Tokenizer, special: frozenset[int], size: int, device: torch.device) -> Tensor:
     """-inf for tokens that are never generated: the mask, spare rows, and the other special tokens."""
@@ -130,13 +158,17 @@ def noise_keys(rng: Random) -> tuple[int, int]:
     return rng.getrandbits(31), rng.getrandbits(31)
 
 
-def uniform_noise(keys: Tensor, size: int) -> Tensor:
-    """[rows, size] in (0, 1), as a hash of each row's two keys and the column.
+def uniform_noise(keys: Tensor, columns: int | Tensor) -> Tensor:
+    """[rows, columns] in (0, 1), as a hash of each row's two keys and the column.
+
+    A tensor names some columns.
 
     A generator's stream would depend on the batch and on the device. This depends on the keys alone.
     """
     first, second = keys.int().split(1, dim=1)
-    bits = torch.arange(size, dtype=torch.int32, device=keys.device).mul_(MIXERS[2]) ^ first
+    if isinstance(columns, int):
+        columns = torch.arange(columns, dtype=torch.int32, device=keys.device)
+    bits = (columns.int() * MIXERS[2]) ^ first
     for mixer, key in zip(MIXERS[:2], (second, first), strict=True):
         bits ^= (bits >> 16).bitwise_and_(0xFFFF)
         bits.add_(key).mul_(mixer)

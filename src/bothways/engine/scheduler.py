@@ -13,13 +13,13 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from inspect import GEN_RUNNING, getgeneratorstate
 from threading import RLock
-from typing import Any, Generic, Literal, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from bothways.engine.batch import ForwardBatch, PendingWork
-from bothways.engine.fairness import SHORT_TOKENS, FairShares
+from bothways.engine.timing import SHORT_TOKENS, FairShares, StepTimes
 from bothways.errors import BothwaysError
 from bothways.model.cpu import SMALL_PASS, Packing
 from bothways.model.device import is_out_of_memory, release_free_memory
@@ -32,8 +32,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 Request = Generator[Sequence[PendingWork], None, T]
-# The form of the weights that a request runs on, or "compiled" for the original ones in a compiled step.
-Mode = Packing | Literal["compiled"]
 
 TOKEN_BUDGET = 4096
 ROW_BUDGET = 2048  # tokens with logits
@@ -52,7 +50,7 @@ class Handle(Generic[T]):
     """A request that has been added. Once it `is_finished`, its `outcome` is a result or an error."""
 
     request: Request[T]
-    mode: Mode
+    packing: Packing  # the form of the weights that it runs on
     pending: Sequence[PendingWork] = ()
     outcome: T | BaseException | None = None
     is_finished: bool = False
@@ -69,6 +67,7 @@ class Scheduler:
         self._steps, self._is_starved = 0, False
         self._waiting_tokens = self._waiting_rows = 0
         self.fair_shares: FairShares | None = None
+        self.step_times = StepTimes(runner.device)
         self._set_budgets()
         self.limit_memory(None)
 
@@ -98,9 +97,9 @@ class Scheduler:
             and not self._is_starved
         )
 
-    def add(self, request: Request[T], mode: Mode) -> Handle[T]:
+    def add(self, request: Request[T], packing: Packing) -> Handle[T]:
         with self._lock:
-            self._advance(handle := Handle(request, mode))
+            self._advance(handle := Handle(request, packing))
             if not handle.is_finished:
                 self._running.append(handle)
                 self._count(handle)
@@ -145,6 +144,7 @@ class Scheduler:
         self.pool.forget()
         if frees_memory:
             runner, self.pool.layers, self.pool.states.layers = self.runner, [], []
+            self.pool.lanes.resize(0, 0, [])
             self._costs = Costs.of(runner.footprint, runner.device, runner.dtype)
             self.static = StaticSteps(runner, self.pool, self._costs)
 
@@ -219,14 +219,24 @@ class Scheduler:
             self._empty_pool(frees_memory=True)
             return
         # Repacking takes long, so all run on the original weights while any needs them.
-        mode = "original" if any(handle.mode == "original" for handle in live) else live[0].mode
+        packings = [handle.packing for handle in live]
         try:
-            started, failed = time.perf_counter(), self._run(batch, mode)
+            started, failed = (
+                time.perf_counter(),
+                self._run(batch, "original" if "original" in packings else packings[0]),
+            )
         except Exception as error:
             self._recover(error, [*dict.fromkeys(owners[work] for work in served)], batch.tokens)
             return
+        seconds = time.perf_counter() - started
         if self.fair_shares is not None:
-            self.fair_shares.measure(batch.tokens, time.perf_counter() - started, self.token_budget)
+            self.fair_shares.measure(batch.tokens, seconds, self.token_budget)
+        if (
+            batch.sequences
+            and all(sequence.padded_to for sequence in batch.sequences)
+            and self.static.is_steady
+        ):
+            self.step_times.measure(self.static.padded or batch.tokens, bool(batch.adapted), seconds)
         for work in served:
             if work not in failed:
                 work.complete()
@@ -273,28 +283,27 @@ class Scheduler:
                         return
             victims = [*enumerate(works)]
 
-    def _run(self, batch: ForwardBatch, mode: Mode) -> set[PendingWork | None]:
+    def _run(self, batch: ForwardBatch, packing: Packing) -> set[PendingWork | None]:
         with self.runner.inference():
             is_small = 0 < batch.tokens + len(batch.texts) <= SMALL_PASS
-            self.runner.pack_weights("original" if mode == "compiled" or batch.gradients else mode, is_small)
+            self.runner.pack_weights("original" if batch.gradients else packing, is_small)
             for differentiate in batch.gradients:
                 differentiate()
             with torch.inference_mode():  # this saves a tenth of a decode step
-                return batch.deliver(self._logits(batch, mode == "compiled"))
+                return batch.deliver(self._logits(batch))
 
-    def _logits(self, batch: ForwardBatch, compiled: bool) -> Tensor | None:
+    def _logits(self, batch: ForwardBatch) -> Tensor | None:
         if batch.texts:
             return batch.plain_logits()
         if not batch.sequences:
             return None
         rows = [page.index for page in batch.rows]
         self.runner.tokens_run += len(rows)
-        if self.pool.grow():
-            self.static.forget()
+        self.pool.grow()
+        self.pool.lanes.note_written(batch.pages)
         with self.runner.layout_attention():
-            if (logits := self.static.run(batch.sequences, rows, compiled)) is not None:
-                return logits
-            return batch.paged_logits(self._costs)
+            logits = self.static.run(batch.sequences, rows, batch.adapted)
+            return batch.paged_logits(self._costs) if logits is None else logits
 
     def _recover(self, error: Exception, handles: list[Handle[Any]], tokens: int) -> None:
         """After a failed forward pass, try a smaller one. Only a request that fails alone gets the error."""

@@ -3,6 +3,9 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from bothways.engine.batch import ForwardBatch
 from bothways.engine.reductions import Read
@@ -10,6 +13,16 @@ from bothways.errors import BothwaysError
 from bothways.methods.sampler import DecodeStep
 from bothways.model.kv_cache import SCRATCH, KVPool, Page
 from bothways.model.paged import PagedSequence
+
+
+class TreeSlot(NamedTuple):
+    """A slot of a tree that hangs from a text's last token. Slots are numbered depth first, from 0."""
+
+    token: int
+    depth: int
+    opens: int  # the slots from this number on attend to it,
+    closes: int  # up to this one
+    is_mask: bool = False
 
 
 class CachedSequence(ABC):
@@ -22,7 +35,6 @@ class CachedSequence(ABC):
         self._indices = array("i")  # of the same pages
         self._reads: list[tuple[int, Read]] = []  # by slot, until the step is complete
         self._is_last_batch = False
-        self._settled = 0
         self._state = SCRATCH  # the page whose recurrent state the next step starts from
 
     @property
@@ -43,10 +55,6 @@ class CachedSequence(ABC):
     @property
     def is_decoding(self) -> bool:
         return bool(self._pages) and self.waiting <= self._widths[-1]
-
-    def settle(self, length: int) -> None:
-        """The first slots of the last step, that many, will not run again."""
-        self._settled = length
 
     def complete(self) -> None:
         if self._is_last_batch:
@@ -84,7 +92,12 @@ class CachedSequence(ABC):
             is_step = is_last and min(slots) > 0
             width = next((width for width in self._widths if is_step and len(slots) <= width), 0)
             own = [tokens[slot] for slot in slots], slots, [horizons[slot] for slot in slots]
-            batch.add(PagedSequence.of_text(*own, self._indices, padded_to=width))
+            sequence = PagedSequence.of_text(*own, self._indices)
+            sequence.padded_to, sequence.owner = width, id(self)
+            self._submit(batch, sequence)
+
+    def _submit(self, batch: ForwardBatch, sequence: PagedSequence) -> None:
+        batch.add(sequence)
 
 
 def _merged_horizons(known: list[int], step: DecodeStep, run: range) -> list[int]:
@@ -117,12 +130,7 @@ class ExactSequence(CachedSequence):
 
     def queue(self, step: DecodeStep, run: range, reads: list[tuple[int, Read]]) -> None:
         self._horizons = _merged_horizons(self._horizons, step, run)
-        self._tokens, self._reads, self._valid = (
-            step.tokens,
-            reads,
-            min(self._valid, max(run.start, self._settled) if run.start else 0),
-        )
-        self._settled = 0
+        self._tokens, self._reads, self._valid = step.tokens, reads, min(self._valid, run.start)
 
     def release(self, pool: KVPool) -> None:
         super().release(pool)
@@ -132,7 +140,7 @@ class ExactSequence(CachedSequence):
         pool, pages, length = batch.pool, self._pages, len(self._tokens)
         self._truncate(pool, self._valid)
         # Room for all of it, since half a prefill would only be preempted again.
-        if not batch.make_room(length - len(pages)):
+        if not batch.make_room(self._pages_needed - len(pages)):
             return
         slots: list[int] = []
         while len(pages) < length and not batch.is_full:
@@ -145,7 +153,11 @@ class ExactSequence(CachedSequence):
                 self._append(page)
         self._valid = len(pages)
         self._add(batch, slots, self._tokens, self._horizons, len(pages) == length)
-        self._move_state(batch, len(pages) - 1 - self._unsettled)
+        self._move_state(batch, self._valid - 1 - self._unsettled)
+
+    @property
+    def _pages_needed(self) -> int:
+        return len(self._tokens)
 
     def _stretch(self, start: int) -> Sequence[Hashable | None]:
         """What each slot of the closed stretch from `start` is published as, or None if it is private."""
@@ -158,6 +170,62 @@ class ExactSequence(CachedSequence):
             return [None] * (slot - start)
         content = tuple(self._tokens[start:slot]), tuple(self._horizons[start:slot])
         return [content, *["the same stretch"] * (slot - start - 1)]
+
+
+class DraftingSequence(ExactSequence):
+    """A causal text, with a tree of drafts below its last token.
+
+    Slots of the tree follow those of the text.
+    """
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__(widths, shares=True)
+        self.tree: list[TreeSlot] = []  # every one of its slots must be read
+        self._pool: KVPool | None = None
+
+    def queue(self, step: DecodeStep, run: range, reads: list[tuple[int, Read]]) -> None:
+        """The sampler takes accepted drafts for new tokens, but they have run."""
+        ran = self._valid if run.start else 0
+        super().queue(step, run, reads)
+        self._valid = ran
+
+    def accept(self, path: Sequence[int]) -> None:
+        """These slots of the tree are the text's next tokens, so their pages become the text's."""
+        if self._pool is None or len(self._pages) <= self._valid:  # it has been preempted
+            return
+        pages, indices = self._pages, self._indices
+        for number in path:
+            at, slot = self._valid, len(self._tokens) + number
+            pages[at], pages[slot], indices[at], indices[slot] = (
+                pages[slot],
+                pages[at],
+                indices[slot],
+                indices[at],
+            )
+            self._pool.publish(pages[at], (pages[at - 1], self.tree[number].token))
+            self._valid += 1
+
+    @property
+    def _pages_needed(self) -> int:
+        return len(self._tokens) + len(self.tree)
+
+    def _add(
+        self, batch: ForwardBatch, slots: list[int], tokens: list[int], horizons: list[int], is_last: bool
+    ) -> None:
+        tree, self._pool = self.tree if is_last else [], batch.pool
+        for slot in tree:
+            self._append(page := batch.pool.allocate())
+            if slot.is_mask:
+                batch.adapted.add(page.index)
+        tokens = tokens + [slot.token for slot in tree]
+        super()._add(batch, slots, tokens, [*horizons, *range(len(horizons) + 1, len(tokens) + 1)], is_last)
+
+    def _submit(self, batch: ForwardBatch, sequence: PagedSequence) -> None:
+        length = len(self._tokens)
+        if sequence.columns.shape[1] > length:
+            _, depths, opens, closes, _ = np.array(self.tree).T
+            sequence.columns[1:, length:] = length - 1 + depths, length + opens, length + closes
+        batch.add(sequence)
 
 
 class StaleSequence(CachedSequence):

@@ -1,9 +1,13 @@
-"""What evaluations share: a measurement, and the windows of a corpus that it is taken on."""
+"""What every task of `eval` is, and what they share.
 
-from collections.abc import Iterator, Sequence
+A task reads and checks its data first, and imports PyTorch only when it is given a model, so that a mistake
+is reported at once.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from bothways import limits
 from bothways.config import DataName, WindowSettings
@@ -11,6 +15,7 @@ from bothways.data.corpus import Corpus
 from bothways.data.packing import Chunk, windows
 from bothways.data.passages import SkipLog
 from bothways.errors import BothwaysError, first_line
+from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
     from bothways.llm import LLM
@@ -29,23 +34,58 @@ class Measurement:
     bound: bool = False
     standard_errors: dict[str, float] = field(default_factory=dict)
 
-    def on(self, data: DataName | None, limit: int | None, skipped: list[str]) -> "Measurement":
-        """The same, labelled with the data that it was measured on."""
-        return replace(
-            self, skipped=skipped + self.skipped, settings={"data": str(data), "limit": limit} | self.settings
-        )
+
+Measure = Callable[["LLM", Reporter], Measurement]
 
 
-def usable_rows(
-    rows: list[tuple[str, T | BothwaysError]], nothing: str, cure: str
-) -> tuple[list[T], list[str]]:
-    """Return what could be read, and what is wrong with each other row. `nothing` says that none could."""
-    skipped = [f"{place}: {one}" for place, one in rows if isinstance(one, BothwaysError)]
-    if not rows:
-        raise BothwaysError(nothing, cure)
-    if len(skipped) == len(rows):
-        raise BothwaysError(f"{nothing}. {skipped[0]}")
-    return [one for _, one in rows if not isinstance(one, BothwaysError)], skipped
+@dataclass(frozen=True)
+class Asked:
+    """What a user asks of a task. The options are among those that it takes."""
+
+    task: str
+    data: tuple[DataName, ...]
+    limit: int | None
+    effort: int
+    options: dict[str, Any]
+
+    @property
+    def source(self) -> DataName | None:
+        """For a task that reads one."""
+        if len(self.data) > 1:
+            raise BothwaysError(f"{self.task} reads one file or folder", "give --data once")
+        return self.data[0] if self.data else None
+
+    def required_source(self, cure: str) -> DataName:
+        if self.source is None:
+            raise BothwaysError(f"{self.task} needs --data", cure)
+        return self.source
+
+    def usable(
+        self, rows: Iterable[tuple[str, T | BothwaysError]], noun: str, cure: str
+    ) -> tuple[list[T], list[str]]:
+        """Of the first rows, each with its place: what could be read, and what is wrong with the others."""
+        rows = limits.first(rows, self.limit, str(self.source), f"{noun}s")
+        skipped = [f"{place}: {row}" for place, row in rows if isinstance(row, BothwaysError)]
+        nothing = f"{self.source} has no {noun} for {self.task}"
+        if len(skipped) == len(rows):
+            raise BothwaysError(f"{nothing}. {skipped[0]}") if rows else BothwaysError(nothing, cure)
+        return [row for _, row in rows if not isinstance(row, BothwaysError)], skipped
+
+    def labelled(self, measured: Measurement, skipped: list[str]) -> Measurement:
+        settings = {"data": str(self.source), "limit": self.limit} | measured.settings
+        return replace(measured, skipped=skipped + measured.skipped, settings=settings)
+
+
+class Task(Protocol):
+    @property
+    def options(self) -> Sequence[str]:
+        """Those that it takes, besides its data, a limit and the effort."""
+
+    @property
+    def takes_masked_models(self) -> bool: ...
+
+    def prepare(self, asked: Asked) -> Measure:
+        """Read and check the data."""
 
 
 def missing_for_task(error: ImportError) -> BothwaysError:

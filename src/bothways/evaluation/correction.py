@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 import regex
 from rapidfuzz.distance import Levenshtein
 
-from bothways import limits
-from bothways.config import PAIR_COLUMNS, CorrectSettings, DataName
+from bothways.config import PAIR_COLUMNS, CorrectSettings
 from bothways.data.sources import read_tables
-from bothways.errors import BothwaysError, unwrap
-from bothways.evaluation.base import Measurement, calibration, usable_rows
+from bothways.errors import unwrap
+from bothways.evaluation.base import Asked, Measure, Measurement, calibration
 from bothways.report.progress import Reporter
 from bothways.results import CorrectResult
 from bothways.tables.requests import pair_in
@@ -20,16 +19,22 @@ from bothways.tables.requests import pair_in
 if TYPE_CHECKING:
     from bothways.llm import LLM
 
-CORRECTION = "correction"
 Pair = tuple[str, str]  # a damaged text, and the true one
 
 
-def read_pairs(data: DataName | None, limit: int | None) -> tuple[list[Pair], list[str]]:
-    cure = "give a JSONL or CSV file with the columns damaged and true"
-    if data is None:
-        raise BothwaysError(f"{CORRECTION} needs --data", cure)
-    rows = limits.first(read_tables(data, PAIR_COLUMNS, pair_in, "*"), limit, str(data), "examples")
-    return usable_rows(rows, f"{data} has no example for {CORRECTION}", cure)
+class CorrectionTask:
+    options, takes_masked_models = ("threshold",), True
+
+    def prepare(self, asked: Asked) -> Measure:
+        cure = "give a JSONL or CSV file with the columns damaged and true"
+        settings, rows = (
+            CorrectSettings(**asked.options),
+            read_tables(asked.required_source(cure), PAIR_COLUMNS, pair_in),
+        )
+        pairs, skipped = asked.usable(rows, "example", cure)
+        return lambda engine, reporter: asked.labelled(
+            measure_correction(engine, pairs, settings, reporter), skipped
+        )
 
 
 @dataclass

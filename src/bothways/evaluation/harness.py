@@ -29,7 +29,7 @@ from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError, BothwaysWarning, attempt, first_line, suggest, unwrap
 from bothways.evaluation.base import Measurement, missing_for_task
-from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
+from bothways.inference.generate import GenerationRequest, TokenPrompt, run_generations
 from bothways.llm import LLM, longest_window
 from bothways.options import refuse_unknown
 from bothways.report.progress import Reporter
@@ -208,11 +208,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         room = self.max_length - settings.max_tokens
         first, *tokens = self._last(prompt, room if room > 1 else self.max_length)
         spellings = {token: name for name, token in self.engine.tokenizer.special_tokens.items()}
-        special = SpecialTokens(first, self._ends, spellings)
+        encoded = TokenPrompt(first, tokens, self._ends, spellings)
         # The harness has seeded `random`.
-        request = GenerationRequest(self.engine, tokens, settings, random.getrandbits(62), special=special)
+        request = GenerationRequest(self.engine, encoded, settings, random.getrandbits(62))
         yield from request.run()
-        text = self.tokenizer.decode(request.generation.tokens[len(tokens) :], skip_special_tokens=True)
+        text = self.tokenizer.decode(request.written, skip_special_tokens=True)
         return str(postprocess_generated_text(text, until, self.think_end_token))
 
     def _likelihood(self, tokens: list[int], given: int) -> Request[tuple[float, bool]]:
@@ -296,9 +296,9 @@ def find_task(name: str, folder: str | None) -> Any:
 def measure_harness(
     name: str,
     manager: Any,
-    engine: LLM,
     limit: int | None,
     settings: GenerateSettings,
+    engine: LLM,
     reporter: Reporter,
 ) -> Measurement:
     own = {setting: getattr(settings, setting) for setting in (*DECODING, *CHAT)}

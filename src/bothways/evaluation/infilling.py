@@ -11,11 +11,11 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bothways import limits
-from bothways.config import DataName, FillSettings
+from bothways.config import FillSettings, SearchSettings
 from bothways.data.rows import Row
 from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError
-from bothways.evaluation.base import Measurement, calibration, usable_rows
+from bothways.evaluation.base import Asked, Measure, Measurement, calibration
 from bothways.inference.gaps import Template, choice_gap, line_gap
 from bothways.inference.markup import parse_template
 from bothways.report.progress import Reporter
@@ -45,25 +45,23 @@ class GapItem:
 
 @dataclass(frozen=True)
 class GapTask:
-    name: str
     columns: tuple[str, ...]
     read: Callable[[Row], GapItem]
     metrics: dict[str, int]  # each is the fraction of answers that are among this many best fills
     data_help: str
     files: str = "*"  # which files of a folder are its data
     counts_misses: bool = False
+    options = ()
+    takes_masked_models = True
 
-    def items(self, data: DataName | None, limit: int | None) -> tuple[list[GapItem], list[str]]:
-        """Return the items, and what is wrong with each row that is not one."""
-        if data is None:
-            raise BothwaysError(f"{self.name} needs --data", f"give {self.data_help}")
-        rows = limits.first(
-            read_tables(data, self.columns, self.read, self.files), limit, str(data), "examples"
+    def prepare(self, asked: Asked) -> Measure:
+        effort, cure = SearchSettings(effort=asked.effort).effort, f"give {self.data_help}"
+        rows = read_tables(asked.required_source(cure), self.columns, self.read, self.files)
+        placed = (
+            (place, replace(row, place=place) if isinstance(row, GapItem) else row) for place, row in rows
         )
-        rows = [
-            (place, replace(one, place=place) if isinstance(one, GapItem) else one) for place, one in rows
-        ]
-        return usable_rows(rows, f"{data} has no example for {self.name}", f"give {self.data_help}")
+        items, skipped = asked.usable(placed, "example", cure)
+        return lambda engine, reporter: asked.labelled(self.measure(engine, items, effort, reporter), skipped)
 
     def measure(self, engine: "LLM", items: list[GapItem], effort: int, reporter: Reporter) -> Measurement:
         """An item whose search fails says nothing of the model, so it is left out and listed."""
@@ -184,7 +182,6 @@ def _code_item(row: Row) -> GapItem:
 
 
 CLOZE = GapTask(
-    "cloze",
     ("text", "answer"),
     _cloze_item,
     {"exact_match": 1, "top5": 5},
@@ -192,18 +189,15 @@ CLOZE = GapTask(
     counts_misses=True,
 )
 WINOGRANDE = GapTask(
-    "winogrande",
     ("sentence", "option1", "option2", "answer"),
     _winogrande_item,
     {"accuracy": 1},
     "dev.jsonl from winogrande.allenai.org, or any file with sentence, option1, option2 and answer",
 )
 CODE_INFILL = GapTask(
-    "code-infill",
     ("prompt", "suffix", "canonical_solution"),
     _code_item,
     {"exact_match": 1},
     "HumanEval-SingleLineInfilling.jsonl.gz from github.com/openai/human-eval-infilling",
     files="*SingleLine*",
 )
-GAP_TASKS = {task.name: task for task in (CLOZE, WINOGRANDE, CODE_INFILL)}

@@ -31,7 +31,9 @@ class KnownSource:
 
 def has_learnt(record: RunRecord | None, origin: Path | None, settings: DataSettings) -> bool:
     """Whether that run, or one that it began from, was trained on any of what those settings read."""
-    records = [one for one in _lineage(record, origin) if "data" in one.settings]
+    records = [
+        one for one in _lineage(record, origin) if "data" in one.settings and one.method["used_as"] != "draft"
+    ]
     if not records:
         return False
     measured = [KnownSource(source.name, source.opening()) for source in Corpus(settings).sources]

@@ -21,7 +21,7 @@ from bothways.errors import BothwaysError, unwrap
 from bothways.evaluation.base import Measurement, Windows
 from bothways.evaluation.learnt import has_learnt
 from bothways.evaluation.mauve import mauve
-from bothways.inference.generate import GenerationRequest, SpecialTokens, run_generations
+from bothways.inference.generate import GenerationRequest, TokenPrompt, run_generations
 from bothways.llm import LLM
 from bothways.methods.acgpt import sample_blocks, sample_infill, sample_short_gaps, with_prompt
 from bothways.report.progress import Reporter
@@ -128,12 +128,9 @@ class TeacherForcedRequest(GenerationRequest):
     """
 
     def __init__(self, engine: LLM, window: Chunk, settings: GenerateSettings) -> None:
-        settings = settings.replace(max_tokens=len(window.tokens) - window.prompt, draft_slots=0)
+        settings = engine.with_own_passes(settings.replace(max_tokens=len(window.tokens) - window.prompt))
         super().__init__(
-            engine,
-            window.tokens[: window.prompt],
-            settings,
-            special=SpecialTokens.of_text(engine, window.bos),
+            engine, TokenPrompt.of_text(engine, window.tokens[: window.prompt], window.bos), settings
         )
         self.truth, self.logprob = window.tokens, 0.0
 
@@ -176,6 +173,16 @@ def measure_decoding(engine: LLM, windows: Iterable[Chunk], settings: GenerateSe
     }
 
 
+MEASURES: dict[str, Callable[[LLM, Windows, TextTaskSettings, GenerateSettings], Measurement]] = {
+    "perplexity": lambda engine, cut, settings, _: perplexity(engine, cut, settings.seed, settings.draws),
+    "conditionals": lambda engine, cut, settings, _: Measurement(conditionals(engine, cut, settings.seed)),
+    "mauve": lambda engine, cut, settings, _: Measurement(mauve(engine, cut, settings.seed, settings.judge)),
+    "decoding": lambda engine, cut, _, decoding: Measurement(
+        measure_decoding(engine, cut, decoding), settings=decoding.model_dump(include=set(DECODING))
+    ),
+}
+
+
 def measure_text(
     task: str,
     engine: LLM,
@@ -195,15 +202,7 @@ def measure_text(
     cut = Windows(engine, settings, "test", example_length=whole)
     cut.require(FEWEST_FOR_MAUVE if task == "mauve" else 1, task)
     with reporter.progress(lambda: ("windows", cut.done, cut.total)):
-        if task == "perplexity":
-            measured = perplexity(engine, cut, settings.seed, settings.draws)
-        elif task == "conditionals":
-            measured = Measurement(conditionals(engine, cut, settings.seed))
-        elif task == "decoding":
-            own = {name: getattr(decoding, name) for name in DECODING}
-            measured = Measurement(measure_decoding(engine, cut, decoding), settings=own)
-        else:
-            measured = Measurement(mauve(engine, cut, settings.seed, settings.judge))
+        measured = MEASURES[task](engine, cut, settings, decoding)
     idle = {"judge": task != "mauve", "draws": not measured.bound}
     used = {name: value for name, value in settings.model_dump().items() if not idle.get(name)}
     return replace(
@@ -214,6 +213,6 @@ def measure_text(
 def _usual_length(task: str, engine: LLM, has_prompts: bool) -> int:
     if task == "perplexity":
         return min(PERPLEXITY_LENGTH, engine.window - 1)
-    if engine.record is not None:
+    if engine.record is not None and not engine.method.is_drafter:
         return engine.trained_length
     return min(PROMPTED_LENGTH if has_prompts else DEFAULT_LENGTH, engine.window - 1)

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from bothways import limits
-from bothways.config import DataName, DataSettings, GenerateSettings
+from bothways.config import CHAT, DECODING, DataName, DataSettings, GenerateSettings
 from bothways.data.chat import given_text, prompt_and_response
 from bothways.data.conversation import Conversation
 from bothways.data.corpus import Corpus
 from bothways.data.passages import Passage, SkipLog
 from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError, unwrap
-from bothways.evaluation.base import Measurement, usable_rows
+from bothways.evaluation.base import Asked, Measure, Measurement
 from bothways.report.progress import Reporter
 from bothways.results import GenerateResult
 from bothways.tasks import sudoku
-from bothways.tasks.base import Problem, Task
-from bothways.tasks.registry import TASK_PREFIX, TaskData, task_of
+from bothways.tasks.base import Problem, ProblemSet
+from bothways.tasks.registry import TASK_PREFIX, TaskData, held_out, task_of
 
 if TYPE_CHECKING:
     from bothways.llm import LLM
@@ -33,143 +34,171 @@ class PosedInChat(Problem):
 Problems = dict[str, list[Problem]]  # by the name of their metric
 
 
-def read_problems(task: Task, data: DataName, limit: int | None) -> tuple[Problems, list[str]]:
-    """Return the problems, and a description of what could not be used."""
-    skip_log, generator = SkipLog(), task_of(str(data))
-    if generator is None:
-        groups = {"accuracy": _problems_in_file(task, data, skip_log)}
-    elif generator is not task:
-        raise BothwaysError(f"{task.name} cannot be measured on {data}", f"use task:{task.name}")
-    else:
-        named = TaskData.parse(str(data))
-        variants = {name: named.from_distribution(name) for name in task.distributions} or {"accuracy": named}
-        groups = {metric: variant.problems("test") for metric, variant in variants.items()}
-    problems = {metric: limits.first(group, limit, str(data), "problems") for metric, group in groups.items()}
-    if not all(problems.values()):
-        raise skip_log.explaining(f"{data} has no {task.name} problem", "give prompts and responses")
-    return problems, skip_log.lines()
+@dataclass(frozen=True)
+class ProblemTask:
+    """A subclass may read its own kind of file, and score in its own way."""
 
+    problem_set: ProblemSet
+    options: ClassVar[Sequence[str]] = (*DECODING, *CHAT, "max_tokens")
+    takes_masked_models = False
 
-def measure_problems(
-    task: Task,
-    engine: "LLM",
-    problems: Problems,
-    settings: GenerateSettings,
-    reporter: Reporter,
-    is_generated: bool,
-) -> Measurement:
-    everything = [problem for group in problems.values() for problem in group]
-    texts, measured = _answers(task, engine, everything, settings, reporter, is_generated)
-    remaining = iter(texts)
-    responses = {metric: list(islice(remaining, len(group))) for metric, group in problems.items()}
-    return replace(measured, metrics=task.score(problems, responses) | measured.metrics)
+    def prepare(self, asked: Asked) -> Measure:
+        settings = GenerateSettings.picked_from(asked.options)
+        usual = f"{TASK_PREFIX}{self.problem_set.name}"
+        read = cache(lambda data: self.read(replace(asked, data=(data,))))
+        read(asked.source or usual)
 
+        def measure(engine: "LLM", reporter: Reporter) -> Measurement:
+            """Without --data, a run is measured on the test split of the variant that it was trained on."""
+            variants = (held_out(name, "test") for name in self._trained_on(engine))
+            data = asked.source or next(variants, None) or usual
+            problems, skipped = read(data)
+            everything = [problem for group in problems.values() for problem in group]
+            texts, measured = self.answer(engine, everything, self.is_generated(data), settings, reporter)
+            remaining = iter(texts)
+            responses = {metric: list(islice(remaining, len(group))) for metric, group in problems.items()}
+            measured = replace(measured, metrics=self.score(problems, responses) | measured.metrics)
+            return replace(asked, data=(data,)).labelled(measured, skipped)
 
-def read_puzzles(data: DataName, limit: int | None) -> tuple[list[str], list[str]]:
-    """Return the Sudoku puzzles, and what is wrong with each row that is not one."""
-    rows = limits.first(_puzzles_in(data), limit, str(data), "puzzles")
-    return usable_rows(rows, f"{data} has no puzzle", "give a table with a puzzle column")
+        return measure
 
-
-def measure_sudoku(
-    engine: "LLM", puzzles: list[str], settings: GenerateSettings, reporter: Reporter
-) -> Measurement:
-    any_response = sudoku.response(sudoku.grids()[0])
-    problems = [Problem(sudoku.prompt(puzzle), any_response, "") for puzzle in puzzles]
-    responses, measured = _answers(sudoku.SUDOKU, engine, problems, settings, reporter, is_generated=True)
-    return replace(measured, metrics=sudoku.score(puzzles, responses) | measured.metrics)
-
-
-def _answers(
-    task: Task,
-    engine: "LLM",
-    problems: list[Problem],
-    settings: GenerateSettings,
-    reporter: Reporter,
-    is_generated: bool,
-) -> tuple[list[str], Measurement]:
-    """Each is posed as training would pose it. All get the same room, which so gives no answer away."""
-    trained = {} if engine.record is None else engine.record.settings
-    conversations = [
-        problem.conversation if isinstance(problem, PosedInChat) else None for problem in problems
-    ]
-    is_chat = settings.chat or bool(trained.get("chat"))
-    passages = [Passage(problem.response, problem.prompt) for problem in problems]
-    longest = max(len(prompt_and_response(engine.tokenizer, passage)[1]) - 1 for passage in passages)
-    if is_chat:
-        alone = engine.tokenizer.encode_many([problem.response for problem in problems])
-        longest = max(longest, *(len(encoding.tokens) for encoding in alone))
-
-    # A run that has learned a generator's own responses writes none longer, unless they are free text.
-    knows_form = is_generated and task.has_fixed_form and task in map(task_of, trained.get("data", []))
-    is_exact = knows_form and "max_tokens" not in settings.model_fields_set
-    if "max_tokens" not in settings.model_fields_set:
-        room = longest if knows_form else _generous_room(task, engine, longest)
-        settings = settings.replace(max_tokens=min(room, limits.GENERATED_TOKENS))
-    settings = settings.replace(chat=is_chat)
-
-    given = [
-        one.prompt if is_chat else given_text(engine.tokenizer, passage)
-        for one, passage in zip(problems, passages, strict=True)
-    ]
-    prompts = [conversation or text for conversation, text in zip(conversations, given, strict=True)]
-    results = generate_responses(engine, prompts, settings, reporter)
-    # The model writes the end of a prompt again, if that shares a token with the response.
-    texts = [
-        result.text.removeprefix(problem.prompt[len(text) :])
-        for result, problem, text in zip(results, problems, given, strict=True)
-    ]
-    metrics = generation_metrics(results) | ({"truncated": 0.0} if is_exact else {})
-    return texts, Measurement(metrics, len(problems), settings=settings.model_dump())
-
-
-def _generous_room(task: Task, engine: "LLM", longest: int) -> int:
-    """Under full attention the room is a canvas, and one far longer than those of training stays blank."""
-    learned = 0 if engine.record is None else engine.record.corpus.get("longest_response", 0)
-    if learned and engine.sampler.is_bidirectional:
-        return int(max(longest, learned) + max(1, engine.method.overhang // 2))
-    return max(task.max_tokens, 2 * longest)
-
-
-def _problems_in_file(task: Task, data: DataName, skip_log: SkipLog) -> Iterator[Problem]:
-    for passage in Corpus(DataSettings(data=(data,)), "test", skip_log=skip_log).passages():
-        if passage.prompt is None or (answer := task.answer_in(passage.text)) is None:
-            skip_log.add(
-                "Rows skipped", f"{passage.place} has no prompt, or no answer in {task.name}'s form."
-            )
-        elif (conversation := passage.conversation) is None:
-            yield Problem(passage.prompt, passage.text, answer)
+    def read(self, asked: Asked) -> tuple[Problems, list[str]]:
+        """The problems, and a description of what could not be used."""
+        [data], name, skip_log = asked.data, self.problem_set.name, SkipLog()
+        if task_of(str(data)) is None:
+            groups = {"accuracy": self._in_file(data, skip_log)}
+        elif task_of(str(data)) is not self.problem_set:
+            raise BothwaysError(f"{name} cannot be measured on {data}", f"use task:{name}")
         else:
-            asked = conversation.up_to(conversation.answers[-1])
-            yield PosedInChat(passage.prompt, passage.text, answer, conversation=asked)
+            named = TaskData.parse(str(data))
+            variants = {metric: named.from_distribution(metric) for metric in self.problem_set.distributions}
+            groups = {
+                metric: variant.problems("test")
+                for metric, variant in (variants or {"accuracy": named}).items()
+            }
+        problems = {
+            metric: limits.first(group, asked.limit, str(data), "problems")
+            for metric, group in groups.items()
+        }
+        if not all(problems.values()):
+            raise skip_log.explaining(f"{data} has no {name} problem", "give prompts and responses")
+        return problems, skip_log.lines()
+
+    def score(self, problems: Problems, responses: dict[str, list[str]]) -> dict[str, float]:
+        """The accuracy under each metric's name. An answer that cannot be parsed is wrong."""
+        problem_set = self.problem_set
+        metrics = {
+            metric: fmean(map(problem_set.is_right, group, responses[metric]))
+            for metric, group in problems.items()
+        }
+        parsed = (problem_set.answer_in(text) is not None for texts in responses.values() for text in texts)
+        return metrics | {"parsed": fmean(parsed)}
+
+    def is_generated(self, data: DataName) -> bool:
+        """Whether these problems have the very form of the generator's."""
+        return task_of(str(data)) is not None
+
+    def answer(
+        self,
+        engine: "LLM",
+        problems: list[Problem],
+        is_generated: bool,
+        settings: GenerateSettings,
+        reporter: Reporter,
+    ) -> tuple[list[str], Measurement]:
+        """Each is posed as training would pose it. All get the same room, which so gives no answer away."""
+        is_chat = settings.chat or bool(engine.record and engine.record.settings.get("chat"))
+        passages = [Passage(problem.response, problem.prompt) for problem in problems]
+        longest = max(len(prompt_and_response(engine.tokenizer, passage)[1]) - 1 for passage in passages)
+        if is_chat:
+            alone = engine.tokenizer.encode_many([problem.response for problem in problems])
+            longest = max(longest, *(len(encoding.tokens) for encoding in alone))
+
+        # A run that has learned a generator's own responses writes none longer, unless they are free text.
+        knows_form = is_generated and self.problem_set.has_fixed_form and bool(self._trained_on(engine))
+        is_open = "max_tokens" not in settings.model_fields_set
+        if is_open:
+            room = longest if knows_form else self._generous_room(engine, longest)
+            settings = settings.replace(max_tokens=min(room, limits.GENERATED_TOKENS))
+
+        given = [
+            str(passage.prompt) if is_chat else given_text(engine.tokenizer, passage) for passage in passages
+        ]
+        prompts = [
+            getattr(problem, "conversation", None) or text
+            for problem, text in zip(problems, given, strict=True)
+        ]
+        results, measured = generate_responses(engine, prompts, settings.replace(chat=is_chat), reporter)
+        if knows_form and is_open:
+            measured.metrics["truncated"] = 0.0
+        # The model writes the end of a prompt again, if that shares a token with the response.
+        texts = [
+            result.text.removeprefix(problem.prompt[len(text) :])
+            for result, problem, text in zip(results, problems, given, strict=True)
+        ]
+        return texts, measured
+
+    def _trained_on(self, engine: "LLM") -> list[str]:
+        """The variants of this task among a run's data. A drafter has learned nothing of its data."""
+        names = (
+            []
+            if engine.record is None or engine.method.is_drafter
+            else engine.record.settings.get("data", [])
+        )
+        return [name for name in names if task_of(name) is self.problem_set]
+
+    def _generous_room(self, engine: "LLM", longest: int) -> int:
+        """Under full attention the room is a canvas, and one far longer than in training stays blank."""
+        learned = 0 if engine.record is None else engine.record.corpus.get("longest_response", 0)
+        if learned and engine.sampler.is_bidirectional:
+            return int(max(longest, learned) + max(1, engine.method.overhang // 2))
+        return max(self.problem_set.max_tokens, 2 * longest)
+
+    def _in_file(self, data: DataName, skip_log: SkipLog) -> Iterator[Problem]:
+        for passage in Corpus(DataSettings(data=(data,)), "test", skip_log=skip_log).passages():
+            if passage.prompt is None or (answer := self.problem_set.answer_in(passage.text)) is None:
+                lack = f"has no prompt, or no answer in {self.problem_set.name}'s form"
+                skip_log.add("Rows skipped", f"{passage.place} {lack}.")
+            elif (conversation := passage.conversation) is None:
+                yield Problem(passage.prompt, passage.text, answer)
+            else:
+                asked = conversation.up_to(conversation.answers[-1])
+                yield PosedInChat(passage.prompt, passage.text, answer, conversation=asked)
 
 
-def _puzzles_in(data: DataName) -> Iterator[tuple[str, str | BothwaysError]]:
-    if isinstance(data, str) and data.startswith(TASK_PREFIX):
-        if (named := TaskData.parse(data)).task is not sudoku.SUDOKU:
-            raise BothwaysError(f"sudoku cannot be measured on {data}", "use task:sudoku")
-        yield from ((data, puzzle) for puzzle, _ in sudoku.puzzles(named.split or "test", named.count))
-    else:
-        yield from read_tables(data, ("puzzle",), lambda row: sudoku.parse(row.label("puzzle")))
+class SudokuTask(ProblemTask):
+    """A file needs only the puzzles, and any valid solution counts."""
+
+    def read(self, asked: Asked) -> tuple[Problems, list[str]]:
+        if super().is_generated(asked.data[0]):
+            return super().read(asked)
+        rows = read_tables(asked.data[0], ("puzzle",), lambda row: sudoku.parse(row.label("puzzle")))
+        puzzles, skipped = asked.usable(rows, "puzzle", "give a table with a puzzle column")
+        any_response = sudoku.response(sudoku.grids()[0])
+        return {
+            "accuracy": [Problem(sudoku.prompt(puzzle), any_response, puzzle) for puzzle in puzzles]
+        }, skipped
+
+    def score(self, problems: Problems, responses: dict[str, list[str]]) -> dict[str, float]:
+        return sudoku.score([problem.answer for problem in problems["accuracy"]], responses["accuracy"])
+
+    def is_generated(self, data: DataName) -> bool:
+        return True
 
 
 def generate_responses(
     engine: "LLM", prompts: Sequence[str | Conversation], settings: GenerateSettings, reporter: Reporter
-) -> list[GenerateResult]:
-    from bothways.inference.generate import generate_all  # the readers above run before PyTorch loads
+) -> tuple[list[GenerateResult], Measurement]:
+    from bothways.inference.generate import generate_all
 
-    results: list[GenerateResult] = []
+    settings, results = engine.with_own_passes(settings), list[GenerateResult]()
     with reporter.progress(lambda: ("problems", len(results), len(prompts))):
         for outcome in generate_all(engine, prompts, settings):
             results.append(unwrap(outcome))
-    return results
-
-
-def generation_metrics(results: list[GenerateResult]) -> dict[str, float]:
     passes = sum(result.passes for result in results)
-    tokens = sum(result.tokens + (result.finish == "end") for result in results)
-    return {
+    metrics = {
         "truncated": fmean(result.finish == "length" for result in results),
         "passes": passes / len(results),
-        "tokens_per_pass": tokens / passes,
+        "tokens_per_pass": sum(result.tokens + (result.finish == "end") for result in results) / passes,
     }
+    return results, Measurement(metrics, len(prompts), settings=settings.model_dump())

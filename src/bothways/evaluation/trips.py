@@ -3,26 +3,25 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from bothways import limits
-from bothways.config import DataName, GenerateSettings
+from bothways.config import GenerateSettings
 from bothways.data.rows import Row, find_column
 from bothways.data.sources import read_tables
 from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt
-from bothways.evaluation.base import Measurement, usable_rows
-from bothways.evaluation.problems import generate_responses, generation_metrics
+from bothways.evaluation.base import Asked, Measure, Measurement
+from bothways.evaluation.problems import ProblemTask, generate_responses
 from bothways.report.progress import Reporter
 
 if TYPE_CHECKING:
     from bothways.llm import LLM
 
-TRIPS = "trip-planning"
 PROMPT_COLUMNS = ("prompt_5shot", "prompt_0shot", "prompt")
 PLAN_TOKENS = 1024  # a plan for ten cities has about 400
 NEXT_PROBLEM = "TASK:"  # with which a base model goes on after a few-shot prompt
@@ -39,41 +38,41 @@ class Trip:
     stays: Stays
 
 
-def read_trips(data: DataName | None, column: str | None, limit: int | None) -> tuple[list[Trip], list[str]]:
-    """Return the trips, and what is wrong with each row that is not one."""
-    if data is None:
-        raise BothwaysError(f"{TRIPS} needs data", "name Natural Plan's trip_planning.json with --data")
+class TripTask:
+    options, takes_masked_models = (*ProblemTask.options, "column"), False
 
-    def trip(row: Row) -> Trip:
-        name = column or next(
-            (one for one in PROMPT_COLUMNS if find_column(one, row.fields)), PROMPT_COLUMNS[0]
+    def prepare(self, asked: Asked) -> Measure:
+        data = asked.required_source("name Natural Plan's trip_planning.json")
+        read = partial(_trip_in, column=asked.options.get("column"))
+        keyed = [(f"{data} {key}", attempt(read, row)) for key, row in _keyed(str(data)).items()]
+        rows = keyed or read_tables(data, ("cities", "durations"), read)
+        trips, skipped = asked.usable(rows, "trip", "give a table with cities, durations and a prompt")
+        settings = GenerateSettings.picked_from(
+            {"max_tokens": PLAN_TOKENS, "stop": NEXT_PROBLEM} | asked.options
         )
-        cities, days = (row.label(one).split("**") for one in ("cities", "durations"))
-        if len(cities) != len(days) or not all(one.isdecimal() for one in days):
-            raise BothwaysError(
-                "Its cities and durations do not pair up", "write them like Oslo**Rome and 3**2"
+
+        def measure(engine: "LLM", reporter: Reporter) -> Measurement:
+            results, measured = generate_responses(
+                engine, [trip.prompt for trip in trips], settings, reporter
             )
-        return Trip(row.text(name), [*zip(cities, map(int, days), strict=True)])
+            plans = [stays_in(result.text) for result in results]
+            are_exact = (
+                plan[: len(trip.stays)] == trip.stays for plan, trip in zip(plans, trips, strict=True)
+            )
+            metrics = {"exact_match": fmean(are_exact), "parsed": fmean(map(bool, plans))}
+            return asked.labelled(replace(measured, metrics=metrics | measured.metrics), skipped)
 
-    keyed = [(f"{data} {key}", attempt(trip, row)) for key, row in _keyed(str(data)).items()]
-    rows = limits.first(keyed or read_tables(data, ("cities", "durations"), trip), limit, str(data), "trips")
-    return usable_rows(rows, f"{data} has no trip", "give a table with cities, durations and a prompt")
+        return measure
 
 
-def measure_trips(
-    engine: "LLM", trips: list[Trip], settings: GenerateSettings, reporter: Reporter
-) -> Measurement:
-    max_tokens = settings.max_tokens if "max_tokens" in settings.model_fields_set else PLAN_TOKENS
-    settings = settings.replace(max_tokens=max_tokens, stop=(NEXT_PROBLEM,))
-    results = generate_responses(engine, [trip.prompt for trip in trips], settings, reporter)
-    plans = [stays_in(result.text) for result in results]
-    metrics = {
-        "exact_match": fmean(
-            plan[: len(trip.stays)] == trip.stays for plan, trip in zip(plans, trips, strict=True)
-        ),
-        "parsed": fmean(map(bool, plans)),
-    }
-    return Measurement(metrics | generation_metrics(results), len(trips), settings=settings.model_dump())
+def _trip_in(row: Row, column: str | None) -> Trip:
+    present = [name for name in PROMPT_COLUMNS if find_column(name, row.fields)]
+    cities, days = (row.label(name).split("**") for name in ("cities", "durations"))
+    if len(cities) != len(days) or not all(count.isdecimal() for count in days):
+        raise BothwaysError("Its cities and durations do not pair up", "write them like Oslo**Rome and 3**2")
+    return Trip(
+        row.text(column or (present or PROMPT_COLUMNS)[0]), list(zip(cities, map(int, days), strict=True))
+    )
 
 
 def stays_in(response: str) -> Stays:

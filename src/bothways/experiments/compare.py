@@ -12,8 +12,9 @@ from bothways.config import DECODING, DEFAULT_MODEL, FRESH_RATES, OWN_SAMPLES, C
 from bothways.data.annotate import annotate_corpus
 from bothways.data.sources import Source, source_of
 from bothways.errors import BothwaysError
-from bothways.evaluation.infilling import GAP_TASKS
-from bothways.evaluation.registry import HARNESS, Evaluation, options_of, prepare_evaluation
+from bothways.evaluation.external import HARNESS
+from bothways.evaluation.infilling import GapTask
+from bothways.evaluation.registry import Evaluation, find_task, options_of, prepare_evaluation
 from bothways.experiments.plan import ComparisonPlan, PlannedRun, plan_of, plan_of_finished, slug, suited
 from bothways.experiments.recipe import Recipe, read_recipe
 from bothways.experiments.statistics import COSTS, RunResult, snr_against_perplexity, summarise
@@ -219,7 +220,7 @@ def _stored(
         f"For {run['name']}, seed {run['seed']}, {task} left out: {' '.join(measured['skipped'][:3])}"
         for run in runs
         for task, measured in run["evaluation"].items()
-        if measured.get("skipped") and task in GAP_TASKS
+        if measured.get("skipped") and isinstance(find_task(task), GapTask)
     ]
     result = CompareResult(
         plan.title,

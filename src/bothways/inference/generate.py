@@ -8,41 +8,66 @@ from functools import cache, partial
 from itertools import chain, islice
 from math import exp
 from random import Random
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from bothways.config import GenerateSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
 from bothways.engine.layouts import PendingGradient
-from bothways.engine.reductions import Draw, Read, Steer, noise_keys
+from bothways.engine.reductions import Draw, Guess, Read, Steer, noise_keys
 from bothways.engine.scheduler import Request, failing
-from bothways.engine.sequence import CachedSequence, ExactSequence, StaleSequence
+from bothways.engine.sequence import CachedSequence, DraftingSequence, ExactSequence, StaleSequence
+from bothways.engine.timing import Acceptance
 from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
-from bothways.inference.lookup import MOST_SLOTS, PromptLookup, least_chance
+from bothways.inference.drafts import Drafter, Node
 from bothways.inference.steering import Steering
 from bothways.llm import LLM
 from bothways.methods.calr import tokens_to_revise
-from bothways.methods.sampler import DecodeStep, Generation, Prediction
+from bothways.methods.sampler import CausalSampler, DecodeStep, Generation, Prediction
 from bothways.model.cpu import Packing
+from bothways.model.static import step_sizes
 from bothways.results import GenerateResult
 
 T = TypeVar("T")
 # Gets the finished text, and the text of each token after it, with None for one that is still masked.
 Watcher = Callable[[str, list[str | None]], None]
 
+MOST_DRAFT_SLOTS = 31  # unless the user asks for more
+QUESTION_TOKENS = 48
 WORTH_REPACKING = 32  # decode steps of one token, below which repacking the weights does not pay
 
 
 @dataclass(frozen=True)
-class SpecialTokens:
-    first: int
+class TokenPrompt:
+    """A prompt's tokens, and the special tokens of the text that it begins."""
+
+    first: int  # in the place of BOS
+    tokens: list[int]  # after that
     ends: frozenset[int]
     spellings: Mapping[int, str] = field(default_factory=dict)  # of the others that may be generated
 
     @classmethod
-    def of_text(cls, engine: LLM, first: int | None = None) -> "SpecialTokens":
-        return cls(engine.tokenizer.bos if first is None else first, engine.tokenizer.eos_tokens)
+    def of_text(cls, engine: LLM, tokens: list[int], first: int | None = None) -> "TokenPrompt":
+        return cls(engine.tokenizer.bos if first is None else first, tokens, engine.tokenizer.eos_tokens)
+
+    @classmethod
+    def of(cls, engine: LLM, chat: Chat | None, prompt: str | Conversation) -> "TokenPrompt":
+        """Only a conversation needs a `chat`."""
+        if isinstance(prompt, str):
+            return cls.of_text(engine, engine.tokenizer.encode(prompt).tokens).fitting(engine)
+        assert chat is not None
+        first, *tokens = chat.prompt(prompt)
+        return cls(first, tokens, chat.ends, chat.markup).fitting(engine)
+
+    def fitting(self, engine: LLM) -> "TokenPrompt":
+        """Itself, if the model's context has room after it."""
+        count, context = len(self.tokens), engine.runner.context
+        if context is not None and count >= context - 1:
+            raise BothwaysError(
+                f"The prompt has {count:,} tokens and the model's context is {context:,}", "shorten it"
+            )
+        return self
 
 
 def generate_all(
@@ -62,10 +87,8 @@ def generate_requests(
 ) -> Iterator[Request[GenerateResult]]:
     engine.runner.require_causal("generate")
     engine.sampler.check(settings)
-    if settings.draft_slots and not _can_undo_drafts(engine, settings):
-        raise BothwaysError(
-            "Drafts need the exact cache, no schema and no recurrent layers", "drop --draft-slots"
-        )
+    if settings.draft_slots and settings.cache == "none":
+        raise BothwaysError("Drafts need a KV cache", "drop --draft-slots or --cache")
 
     @cache
     def chat() -> Chat:
@@ -88,9 +111,6 @@ def run_generations(
     engine: LLM, requests: Iterator[Request[T]], settings: GenerateSettings
 ) -> Iterator[T | BothwaysError]:
     """`LLM.run`, with the weights packed in the form that suits these decode steps."""
-    if settings.cache == "static":
-        yield from engine.run(requests, "compiled")
-        return
     first = list(islice(requests, 2))
     is_single = len(first) == 1 and engine.method.stays_causal and settings.max_tokens >= WORTH_REPACKING
     packing: Packing = "original" if settings.revise is not None else "decode" if is_single else "batch"
@@ -106,34 +126,35 @@ def _generate(
 ) -> Request[GenerateResult]:
     if settings.chat and isinstance(prompt, str):
         prompt = Conversation([{"role": "user", "content": prompt}])
-    if isinstance(prompt, str):
-        text, tokens, special = prompt, engine.tokenizer.encode(prompt).tokens, SpecialTokens.of_text(engine)
-    else:
-        first, *tokens = chat().prompt(
-            prompt if settings.system is None else prompt.with_system(settings.system)
-        )
-        text, special = prompt.last_text, SpecialTokens(first, chat().ends, chat().markup)
-    require_room(engine, len(tokens))
-    request = GenerationRequest(engine, tokens, settings, seed_for(text, settings.seed), watch, special)
+    if not isinstance(prompt, str) and settings.system is not None:
+        prompt = prompt.with_system(settings.system)
+    text, template = (prompt, None) if isinstance(prompt, str) else (prompt.last_text, chat())
+    tokens = TokenPrompt.of(engine, template, prompt)
+    request = GenerationRequest(engine, tokens, settings, seed_for(text, settings.seed), watch)
     windowed = yield from request.run()
-    state = request.generation
-    assert state.finish is not None
-    count = len(state.tokens) - state.start
+    finish, count = request.generation.finish, len(request.written)
+    assert finish is not None
     return GenerateResult(
-        text, request.text, count, request.passes, state.finish, settings.is_approximate, windowed
+        text, request.text, count, request.passes, finish, settings.is_approximate, windowed
     )
 
 
-def _can_undo_drafts(engine: LLM, settings: GenerateSettings) -> bool:
-    """A recurrent state cannot go back to before a wrong draft, and neither can a schema's."""
-    return settings.cache == "exact" and not engine.runner.mixers and settings.json_schema is None
+def written_prompt(
+    engine: LLM, chat: Chat, seed: int, most: int = QUESTION_TOKENS
+) -> Request[str | Conversation]:
+    """A prompt of the model's own.
 
-
-def require_room(engine: LLM, tokens: int) -> None:
-    if (context := engine.runner.context) is not None and tokens >= context - 1:
-        raise BothwaysError(
-            f"The prompt has {tokens:,} tokens and the model's context is {context:,}", "shorten it"
-        )
+    Given the start of a user's turn, a chat model writes one (Magpie, 2406.08464).
+    """
+    is_chat = bool(engine.tokenizer.pretrained.chat_template)
+    first, *opening = chat.before_question() if is_chat else [engine.tokenizer.bos]
+    settings = GenerateSettings(temperature=1, max_tokens=most, draft_slots=0)
+    request = GenerationRequest(engine, TokenPrompt(first, opening, chat.ends), settings, seed)
+    yield from request.run()
+    text = request.text
+    if is_chat and request.generation.finish == "length":  # up to the end of its last sentence
+        text = text[: max(map(text.rfind, ".?!:")) + 1] or text
+    return Conversation([{"role": "user", "content": text.strip()}]) if is_chat else text
 
 
 class GenerationRequest:
@@ -142,22 +163,22 @@ class GenerationRequest:
     def __init__(
         self,
         engine: LLM,
-        prompt: list[int],
+        prompt: TokenPrompt,
         settings: GenerateSettings,
         seed: int = 0,
         watch: Watcher | None = None,
-        special: SpecialTokens | None = None,
     ) -> None:
         self.engine, self.settings, self.sampler, self._watch = engine, settings, engine.sampler, watch
-        self._special = special = special or SpecialTokens.of_text(engine)
-        mask, limit = engine.example([]).mask, len(prompt) + settings.max_tokens
-        self.generation = Generation(list(prompt), len(prompt), limit, settings, special.first, mask)
+        self.prompt, start, mask = prompt, len(prompt.tokens), engine.example([]).mask
+        self.generation = Generation(
+            list(prompt.tokens), start, start + settings.max_tokens, settings, prompt.first, mask
+        )
         self.text, self.passes = "", 0
         self.end: int | None = None  # the token that ended the text, if one did
         self._window = range(0)
         self._is_revised = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        allowed = special.ends | {*special.spellings} - {mask}
+        allowed = prompt.ends | {*prompt.spellings} - {mask}
         self._rng, self._draw = (
             Random(seed),
             Draw(
@@ -169,10 +190,24 @@ class GenerationRequest:
                 settings.min_p,
             ),
         )
-        self._spare_keys = deque[tuple[int, int]]()  # of places that a wrong draft reached
-        self._steering = Steering(engine.tokenizer, settings, special.ends)
-        wants_drafts = self.sampler.accepts("draft_slots") and settings.draft_slots != 0
-        self._lookup = PromptLookup() if wants_drafts and _can_undo_drafts(engine, settings) else None
+        self._upcoming_keys = deque[tuple[int, int]]()  # of the places that drafts have reached
+        self._steering = Steering(engine.tokenizer, settings, prompt.ends)
+        self._drafter = self._make_drafter()
+
+    @property
+    def written(self) -> list[int]:
+        return self.generation.tokens[self.generation.start :]
+
+    def _make_drafter(self) -> Drafter | None:
+        """With a fixed number of slots it starts afresh, so that the passes depend on this text alone."""
+        sampler, settings = self.sampler, self.settings
+        can_draft = isinstance(sampler, CausalSampler) and sampler.accepts("draft_slots")
+        if not can_draft or settings.draft_slots == 0 or settings.cache == "none":
+            return None
+        acceptance = (
+            Acceptance() if settings.draft_slots else self.engine.acceptance[settings.temperature > 0]
+        )
+        return Drafter(cast(CausalSampler, sampler), acceptance)
 
     def run(self) -> Request[bool]:
         """Generate to the end. Return whether the start of the text left the window."""
@@ -192,43 +227,58 @@ class GenerationRequest:
             self._window = range(first, min(generation.limit + 1, first + room))
             for step in self.sampler.decode(generation, self._window):
                 self.passes += 1
-                if drafts := self._drafts():
-                    yield from self._check(step, drafts, sequence)
+                if isinstance(sequence, DraftingSequence):
+                    yield from self._check_drafts(step, sequence)
                 else:
                     draws = yield from self._forward(step, sequence)
                     yield from self.commit([*step.predictions], draws)
                 self._show(max(step.predictions))
         return first > 0
 
-    def _drafts(self) -> list[int]:
-        if self._lookup is None:
-            return []
-        engine, generation, slots = self.engine, self.generation, self.settings.draft_slots
-        room = min(generation.limit, self._window.stop) - len(generation.tokens) - 1
-        least = 0 if slots else least_chance(engine.scheduler.running, engine.runner.device)
-        return self._lookup.draft(generation.tokens, min(room, slots or MOST_SLOTS), least)
-
-    def _check(self, step: DecodeStep, drafts: list[int], sequence: CachedSequence) -> Request[None]:
-        """Run a step with drafts after it, and commit the model's own tokens for as long as they agree."""
+    def _check_drafts(self, step: DecodeStep, sequence: DraftingSequence) -> Request[None]:
+        """Run a step with a tree of drafts below it, and commit the model's own tokens along the tree."""
         assert step.run is not None
-        [(index, slot)], tokens = step.predictions.items(), step.tokens + drafts
-        run, predictions = (
-            range(step.run.start, len(tokens)),
-            {index + at: slot + at for at in range(len(drafts) + 1)},
-        )
-        keys = [self._next_keys() for _ in predictions]
-        self._spare_keys.extendleft(reversed(keys))
-        checked = DecodeStep(tokens, predictions, run, self.sampler.horizons(run, len(tokens)))
-        draws = yield from self._forward(checked, sequence, drafts)
-        for at, draw in enumerate(draws):
-            yield from self.commit([index + at], [draw])
-            if self.generation.finish is not None or self.generation.tokens[-1:] != drafts[at : at + 1]:
-                self._spare_keys.extendleft(reversed(keys[at + 1 :]))
-                sequence.settle(len(step.tokens) + at)
-                return
+        assert self._drafter is not None
+        generation, index, node = self.generation, len(self.generation.tokens), self._tree(self._drafter)
+        sequence.tree, owners = self._drafter.slots(node, generation.mask)
+        reads, guess = [], Guess(self.settings.temperature)
+        for slot, (owner, mask) in enumerate([(node, 0), *owners], len(step.tokens) - 1):
+            depth = len(owner.path) + mask
+            if mask:
+                reads.append((slot, Read(guess, self._keys(depth), owner.guesses.append)))
+            else:
+                arguments = self.target(index + depth), *self._keys(depth)
+                reads.append((slot, Read(self._draw, arguments, owner.draws.append, self._steer(owner.path))))
+        sequence.queue(step, step.run, reads)
+        yield [sequence]
+        accepted = []
+        while True:
+            self._upcoming_keys.popleft()
+            yield from self.commit([len(generation.tokens)], node.draws)
+            if generation.finish is not None or generation.tokens[-1] not in node.children:
+                break
+            node = node.children[generation.tokens[-1]]
+            accepted.append(owners.index((node, 0)))
+        sequence.accept(accepted)
+        self._drafter.leave_at(node)
 
-    def _next_keys(self) -> tuple[int, int]:
-        return self._spare_keys.popleft() if self._spare_keys else noise_keys(self._rng)
+    def _tree(self, drafter: Drafter) -> Node:
+        scheduler, tokens = self.engine.scheduler, self.generation.tokens
+        room = min(self.generation.limit, self._window.stop) - len(tokens) - 1
+        if self.settings.draft_slots:
+            return drafter.tree_of(tokens, room, self.settings.draft_slots)
+        cost = cache(partial(scheduler.step_times.relative, scheduler.running))
+        return drafter.fastest_tree(tokens, room, self._step_sizes(), cost)
+
+    def _step_sizes(self) -> list[int]:
+        most = 1 + (self.settings.draft_slots or MOST_DRAFT_SLOTS)
+        return [*(size for size in step_sizes(self.engine.runner.device) if size < most), most]
+
+    def _keys(self, ahead: int) -> tuple[int, int]:
+        """For the noise of the draw that many after the next."""
+        while len(self._upcoming_keys) <= ahead:
+            self._upcoming_keys.append(noise_keys(self._rng))
+        return self._upcoming_keys[ahead]
 
     def commit(self, indices: Sequence[int], draws: Sequence[Sequence[float]]) -> Request[None]:
         """Commit some of a step's predictions, which start at the first mask. Each is a result of `Draw`."""
@@ -253,7 +303,7 @@ class GenerationRequest:
         drawn = zip(indices, draws, strict=True)
         predictions = [Prediction(index, int(token), exp(logprob)) for index, (token, logprob, _) in drawn]
         if not self.sampler.commits_any_end:
-            predictions[1:] = [one for one in predictions[1:] if one.token not in self._special.ends]
+            predictions[1:] = [one for one in predictions[1:] if one.token not in self.prompt.ends]
         if not (selected := self.sampler.select(predictions, self.generation)):
             raise BothwaysError(
                 f"{type(self.sampler).__name__} selected no token", "make it select at least one in each step"
@@ -264,25 +314,18 @@ class GenerationRequest:
         """A token whose log probability at that index comes back with the draw."""
         return 0
 
-    def _forward(
-        self, step: DecodeStep, sequence: CachedSequence, drafts: Sequence[int] = ()
-    ) -> Request[list[list[float]]]:
+    def _forward(self, step: DecodeStep, sequence: CachedSequence) -> Request[list[list[float]]]:
         """Run a decode step, and draw a token for each of its predictions."""
         draws: list[list[float]] = []
         reads = [
             (
                 slot,
-                Read(
-                    self._draw,
-                    (self.target(index), *self._next_keys()),
-                    draws.append,
-                    self._steer(drafts[:at]),
-                ),
+                Read(self._draw, (self.target(index), *noise_keys(self._rng)), draws.append, self._steer()),
             )
-            for at, (index, slot) in enumerate(step.predictions.items())
+            for index, slot in step.predictions.items()
         ]
         if step.run is None:
-            trie = self.engine.new_trie(self._special.first)
+            trie = self.engine.new_trie(self.prompt.first)
             trie.read(trie.root.extend(step.tokens[1:]), reads[0][1])
             yield [trie]
         else:
@@ -290,12 +333,12 @@ class GenerationRequest:
             yield [sequence]
         return draws
 
-    def _steer(self, drafts: Sequence[int]) -> Steer | None:
+    def _steer(self, drafts: Sequence[int] = ()) -> Steer | None:
         if not self._steering.is_needed:
             return None
         generation = self.generation
         return self._steering.after(
-            [*generation.tokens, *generation.ahead.values(), *drafts], generation.start
+            [*generation.tokens, *generation.ahead.values()], generation.start, drafts
         )
 
     def _revise(self) -> Request[bool]:
@@ -309,7 +352,7 @@ class GenerationRequest:
             self.passes += 2  # a forward and a backward pass
             text = self.generation.canvas(range(first, max(self._window.stop, max(ahead) + 1)))[1:]
             order, count = [index - first for index in ahead], self.settings.revise or 0
-            example = engine.example(text, first=self._special.first)
+            example = engine.example(text, first=self.prompt.first)
             revision = PendingGradient(
                 partial(tokens_to_revise, self.sampler, engine.runner, example, order, count)
             )
@@ -320,7 +363,7 @@ class GenerationRequest:
 
     def _append(self, token: int) -> None:
         generation, tokenizer = self.generation, self.engine.tokenizer
-        if token in self._special.ends:
+        if token in self.prompt.ends:
             generation.finish, self.end = "end", token
             return
         piece, searched = self._bytes(token), len(self.text)
@@ -329,8 +372,8 @@ class GenerationRequest:
         )
         generation.tokens.append(token)
         self._steering.accept(token)
-        if self._lookup is not None:
-            self._lookup.learn(generation.tokens)
+        if self._drafter is not None:
+            self._drafter.learn(generation.tokens)
         places = (self.text.find(stop, max(0, searched - len(stop))) for stop in self.settings.stop)
         if found := [at for at in places if at >= 0]:
             self.text, generation.finish = self.text[: min(found)], "stop"
@@ -338,7 +381,7 @@ class GenerationRequest:
             generation.finish = "length"
 
     def _bytes(self, token: int) -> bytes:
-        return self.engine.tokenizer.token_bytes[token] or self._special.spellings.get(token, "").encode()
+        return self.engine.tokenizer.token_bytes[token] or self.prompt.spellings.get(token, "").encode()
 
     def _streamable_text(self) -> str:
         """The text so far, without an ending that may yet turn out to begin a stop string."""
@@ -355,6 +398,8 @@ class GenerationRequest:
         # A step runs one block, with the slot before it under a shift. A block's first step runs two.
         block = sampler.block_size
         shares = self.settings.cache != "none"
+        if self._drafter is not None:
+            return DraftingSequence(self._step_sizes())
         if sampler.is_causal:
-            return ExactSequence([1] if self._lookup is None else [1, 4, 1 + MOST_SLOTS], shares)
+            return ExactSequence([1], shares)
         return ExactSequence([block + sampler.shift, 2 * block], shares, unsettled=block + sampler.shift)

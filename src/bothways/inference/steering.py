@@ -34,8 +34,9 @@ class Steering:
         changes = self._biases, settings.presence_penalty, settings.frequency_penalty, self._matcher
         self.is_needed = any(changes) or settings.repeat_penalty != 1
 
-    def after(self, tokens: Sequence[int], prompt: int) -> Steer:
-        """For the token after these, of which that many are the prompt."""
+    def after(self, tokens: Sequence[int], prompt: int, drafts: Sequence[int] = ()) -> Steer:
+        """For the token after these, of which that many are the prompt, and after any drafts."""
+        tokens = [*tokens, *drafts]
         settings, shifts = self._settings, dict(self._biases)
         if settings.presence_penalty or settings.frequency_penalty:
             for token, count in Counter(tokens[prompt:]).items():
@@ -44,18 +45,24 @@ class Steering:
         recent = (
             tokens[max(0, len(tokens) - settings.repeat_last_n) :] if settings.repeat_penalty != 1 else ()
         )
-        return partial(self._steered, shifts, sorted(set(recent)), self._allowed())
+        return partial(self._steered, shifts, sorted(set(recent)), self._allowed(drafts))
 
     def accept(self, token: int) -> None:
         if self._matcher is not None:
             self._matcher.consume_token(token)
 
-    def _allowed(self) -> Any:
+    def _allowed(self, drafts: Sequence[int]) -> Any:
+        """None if all are. Nothing is ever drawn after a draft that the schema rules out."""
         if self._matcher is None:
             return None
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+        matcher = self._matcher.deep_copy() if drafts else self._matcher
+        if drafts and matcher.try_consume_tokens(list(drafts)) < len(drafts):
+            return None
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+        if matcher.is_error() and not drafts:
+            raise _unusable(matcher.get_error())
+        if matcher.is_error():
+            return None
         return allowed
 
     def _steered(self, shifts: dict[int, float], repeated: list[int], allowed: Any, logits: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ class Layout:
     # [predictions, slots]: +1 on each prediction's causes and -1 on its effects, given a concept graph.
     guide: _GuideField = _GuideField()
     copies: int = 0  # how many of its first slots are copies of given tokens
+    masks: int = 0  # how many of its last slots are a drafter's masks
 
     def __post_init__(self) -> None:
         if self.ranges is None and self.sees.dtype != torch.bool:
@@ -114,6 +115,12 @@ class Layout:
         else:
             parents = self.ranges.last_before(own)
         return parents.masked_fill(self.positions == 0, ROOT)
+
+    @property
+    def adapted(self) -> Tensor:
+        """[slots]: whether a gated adapter acts on each."""
+        slots = torch.arange(len(self))
+        return (slots < self.copies) | (slots >= len(self) - self.masks)
 
     @property
     def sparse_guide(self) -> SparseGuide | None:

@@ -39,6 +39,8 @@ class Method(ABC):
     has_exact_likelihood: ClassVar[bool] = True  # if not, perplexity comes from `likelihood_bound`
     # If so, `compare` sets other methods' use of the future against this one's plain prediction.
     is_left_to_right_baseline: ClassVar[bool] = False
+    # If so, it trains on the model's own continuations of the data, and its errors cost only time.
+    is_drafter: ClassVar[bool] = False
     # Its defaults for random weights and running text. They apply together, if the user gives none of them.
     from_scratch: ClassVar[Mapping[str, Any]] = {}
 
@@ -111,7 +113,7 @@ class Method(ABC):
 
     @property
     def adapts_only_copies(self) -> bool:
-        """Whether its LoRA adapter acts on the slots that `Layout.copies` counts, and on no others."""
+        """Whether its LoRA adapter acts on `Layout.adapted` slots, and on no others."""
         return False
 
     @property
@@ -247,7 +249,9 @@ class Objective:
         if hidden_states:
             add_layers(0, hidden_states, at_once=False)
         for at, term in enumerate(self.terms):
-            if at not in layered:
+            if term.is_held_out_measure and backward is not None:
+                parts[at].append(batch.weights.new_zeros(()))
+            elif at not in layered:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and weights[at] != 0):
                     parts[at].append(term.total(batch) / (counts[at] or 1))
         values = [torch.stack(shares).sum() for shares in parts]

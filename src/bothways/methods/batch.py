@@ -110,6 +110,24 @@ class Batch:
             head, states.flatten(0, -2), targets, weights, smoothing, self._runner.chunk_rows
         )
 
+    def soft_cross_entropy(self, rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum for those predictions, each with several targets: both are [rows, tokens]."""
+        head, states = self._head or nn.Identity(), self._forward_output.index_select(0, rows)
+        return chunked_cross_entropy(head, states, targets, weights, 0.0, self._runner.chunk_rows)
+
+    def likeliest(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The logits and the ids of those predictions' likeliest tokens: [rows, count], with no gradient."""
+        head, states = self._head or nn.Identity(), self._forward_output.detach().index_select(0, rows)
+        with torch.no_grad():
+            chunks = (head(chunk).float() for chunk in states.split(self._runner.chunk_rows))
+            logits, tokens = zip(*(chunk.topk(min(count, chunk.shape[1])) for chunk in chunks), strict=True)
+        return torch.cat(logits), torch.cat(tokens)
+
+    @cached_property
+    def best_tokens(self) -> Tensor:
+        """[predictions]: the likeliest token of each."""
+        return self.likeliest(self.to_device(torch.arange(len(self.targets))), 1)[1][:, 0]
+
     def attention(
         self, rows: Sequence[Tensor], layers: Sequence[int] = (), by_value: bool = True
     ) -> tuple[Tensor, Tensor]:

@@ -56,9 +56,10 @@ def chunked_logprobs(head: nn.Module, states: Tensor, rows: int) -> Iterator[Ten
 def cross_entropy(
     logits: Tensor, logprobs: Tensor, targets: Tensor, weights: Tensor, smoothing: float
 ) -> Tensor:
-    total: Tensor = FusedCrossEntropy.apply(
-        logits, logprobs, targets[:, None], weights.to(logprobs.dtype), smoothing
-    )  # type: ignore[no-untyped-call]
+    """`targets` and `weights` are [predictions], or for soft targets [predictions, tokens]."""
+    if targets.ndim == 1:
+        targets, weights = targets[:, None], weights[:, None]
+    total: Tensor = FusedCrossEntropy.apply(logits, logprobs, targets, weights.to(logprobs.dtype), smoothing)  # type: ignore[no-untyped-call]
     return total
 
 
@@ -75,9 +76,9 @@ class FusedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(logprobs, targets, weights)
         context.smoothing = smoothing
-        expected = logprobs.gather(1, targets)[:, 0]
+        expected = logprobs.gather(1, targets)
         if smoothing:
-            expected = expected.lerp(logprobs.mean(-1), smoothing)
+            expected = expected.lerp(logprobs.mean(-1, keepdim=True), smoothing)
         return -(weights * expected).sum()
 
     @staticmethod
@@ -87,8 +88,9 @@ class FusedCrossEntropy(torch.autograd.Function):
         gradient = logprobs.exp()  # the softmax, from which the smoothed one-hot target is subtracted
         if smoothing:
             gradient -= smoothing / gradient.shape[1]
-        gradient.scatter_add_(1, targets, gradient.new_full(targets.shape, smoothing - 1))
-        return gradient.mul_((scale * weights)[:, None]), None, None, None, None
+        weights = scale * weights
+        gradient.mul_(weights.sum(1, keepdim=True)).scatter_add_(1, targets, (smoothing - 1) * weights)
+        return gradient, None, None, None, None
 
 
 class _KnownGradients(torch.autograd.Function):

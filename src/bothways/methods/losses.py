@@ -20,6 +20,7 @@ class Term(ABC):
     name: str
     reads_attention: ClassVar[bool] = False  # whether it calls `Batch.attention`
     share_name: ClassVar[str | None] = None  # under which a spectrum reports its share of the gradient
+    is_held_out_measure: ClassVar[bool] = False  # if so, training steps leave it out
 
     def count(self, batch: Batch) -> float:
         """The denominator. It is asked for before the forward pass, so it must not read the logits."""

@@ -13,6 +13,7 @@ from bothways.methods.c2dlm import C2DLM
 from bothways.methods.calr import CaLR
 from bothways.methods.causal import Causal
 from bothways.methods.diffusion import Diffusion
+from bothways.methods.draft import Draft
 from bothways.methods.greenshell import GreenShell
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma
@@ -21,8 +22,9 @@ from bothways.model.load import LoadedModel
 from bothways.model.tokenizer import claim_mask_token
 from bothways.runs import COPIES_KEY, RunRecord
 
-BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell, C2DLM, CaLR)
+BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell, C2DLM, CaLR, Draft)
 STOCK_METHOD = Causal()  # how a model with no run record is used
+DRAFT_MASK = "_"
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
 # A method that inherits all of these from a built-in one differs from it only in training.
 USED_AFTER_TRAINING = (
@@ -113,6 +115,8 @@ def prepare_model(loaded: LoadedModel, method: Method, is_pretrained: bool) -> t
     base = None if loaded.record is None else method_from_record(loaded.record.method).plain
     method = method.starting_from(is_pretrained, base)
     mask = claim_mask_token(loaded.model, loaded.tokenizer) if method.plain.needs_mask else None
+    if method.is_drafter:  # a new token would change the base model's logits, and the adapter can make any do
+        mask = loaded.tokenizer.encode(DRAFT_MASK, add_special_tokens=False)[-1]
     if method.unties_head:
         untie_head(loaded.model)
     return method, mask

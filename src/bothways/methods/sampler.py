@@ -22,6 +22,8 @@ UNSUPPORTED = {
     "revise": ("Only a diffusion or block model can decode a token again", "drop --revise"),
 }
 
+MaskAttention = Literal["block", "causal", "alone"]
+
 
 @dataclass
 class Generation:
@@ -140,6 +142,9 @@ class CausalSampler(Sampler):
     name = "causal"
     is_causal = True
     options: ClassVar[tuple[str, ...]] = ("draft_slots",)
+
+    masks: int = 0  # how many a drafter's adapter was trained to have after a token
+    mask_attention: MaskAttention = "causal"
 
     def decode(self, generation: Generation, window: range) -> Iterator[DecodeStep]:
         cached = 0

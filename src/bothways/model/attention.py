@@ -138,6 +138,7 @@ class AttentionMetadata:
     collector: Callable[[AttentionInputs], None] | None = None  # called once a layer
     fused: bool = True  # the fused kernels have no second derivative
     choose_stops: Callable[[dict[int, int]], set[int]] | None = None  # by default, the runner's
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # the runner sets its own
     _paths: Paths | None = None
     _batches: dict[torch.device, PaddedBatch | None] = field(default_factory=dict)
     _block_masks: dict[tuple[int | None, torch.device], Any] = field(default_factory=dict)
@@ -150,15 +151,11 @@ class AttentionMetadata:
     def positions(self) -> Tensor:
         return torch.cat([sequence.layout.positions for sequence in self.sequences])
 
-    @property
-    def slots(self) -> int:
-        return sum(self.lengths)
-
     @cached_property
-    def copies(self) -> Tensor:
-        """The slots that are copies. It may be empty, and an adapter on them then still gets a gradient."""
-        layouts = [one.layout for one in self.sequences]
-        return torch.cat([torch.arange(len(one)) < one.copies for one in layouts]).nonzero()[:, 0]
+    def gate(self) -> Tensor:
+        """[slots, 1]. It may be all 0, and a gated adapter then still gets a gradient."""
+        adapted = torch.cat([sequence.layout.adapted for sequence in self.sequences])
+        return to_device(adapted[:, None], self.device, torch.float32)
 
     def attend(self, given: AttentionInputs) -> Tensor:
         """[1, slots, heads, width]"""
@@ -175,7 +172,7 @@ class AttentionMetadata:
             for sequence in self.sequences:
                 own, start = sequence.layout.parents, len(parents)
                 parents |= enumerate(torch.where(own == ROOT, ROOT, own + start).tolist(), start)
-            self._paths = Paths(parents, self.choose_stops(parents), inputs.device, self.copies)
+            self._paths = Paths(parents, self.choose_stops(parents), inputs.device, self.gate)
         return self._paths.run(mixer, inputs)
 
     def padded_batch(self, device: torch.device) -> PaddedBatch | None:

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from bothways.model.device import release_free_memory
+from bothways.model.gated_adapter import GatedLoRA, current_gate
 
 TYPICAL_ROWS = 64
-# For batches of many tokens, for decode steps, or the model's own layers, which have gradients and compile.
+# For batches of many tokens, for decode steps, or the model's own layers, which have gradients.
 Packing = Literal["batch", "decode", "original"]
 SMALLEST_WEIGHT = 2**16  # below this the call itself costs more than the matmul
 SMALL_PASS = 64  # tokens; a larger forward pass is bound by compute, and not by memory
@@ -145,12 +146,20 @@ class FusedLinears:
     """Linear layers with one input. The first to be called computes them all."""
 
     def __init__(self, parent: nn.Module, names: list[str], embeddings: Tensor, kind: type[Matmul]) -> None:
-        layers = [getattr(parent, name) for name in names]
+        """Either none of the layers has a gated adapter, or they all have."""
+        children = [getattr(parent, name) for name in names]
+        self._adapted = [child for child in children if _gated(child)]
+        layers = [child.base_layer for child in self._adapted] or children
         self._parent, self._names, self._biases = parent, names, [layer.bias for layer in layers]
         self._tied = embeddings if layers[0].weight is embeddings else None
         self._widths = [layer.out_features for layer in layers]
         self._bias = None if layers[0].bias is None else _joined(self._biases)
         self._matmul = kind(_joined([layer.weight for layer in layers]), self._bias)
+        if self._adapted:
+            downs, ups = zip(*(child.forward.matrices() for child in self._adapted), strict=True)
+            self._down, self._up = torch.cat(downs, 1).T.contiguous().T, torch.block_diag(*ups)
+        for child in self._adapted:
+            child.base_layer = None  # or its weights would be held twice
         self._inputs: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
         for place, name in enumerate(names):
@@ -158,13 +167,20 @@ class FusedLinears:
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
         if len(self._widths) == 1:
-            return self._matmul(inputs)
+            return self._product(inputs)
         if inputs is not self._inputs:
-            self._inputs, self._outputs = inputs, self._matmul(inputs).split_with_sizes(self._widths, -1)
+            self._inputs, self._outputs = inputs, self._product(inputs).split_with_sizes(self._widths, -1)
         output = self._outputs[place]
         if place == len(self._widths) - 1:
             self._inputs, self._outputs = None, ()
         return output
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        outputs = self._matmul(inputs)
+        if self._adapted and (gate := current_gate(inputs)) is not None:
+            low_rank = (inputs.flatten(0, -2) @ self._down).mul_(gate)
+            outputs.view(len(gate), -1).addmm_(low_rank, self._up)
+        return outputs
 
     def change_to(self, kind: type[Matmul]) -> None:
         if type(self._matmul) not in (Fp16Matmul, kind):
@@ -181,7 +197,10 @@ class FusedLinears:
         return layers
 
     def undo(self) -> None:
-        for name, layer in zip(self._names, self.layers(), strict=True):
+        layers = self.layers()
+        for child, layer in zip(self._adapted, layers, strict=False):
+            child.base_layer = layer
+        for name, layer in zip(self._names, self._adapted or layers, strict=True):
             setattr(self._parent, name, layer)
 
 
@@ -208,6 +227,7 @@ class WeightPacker:
         self._current: Packing = "original"
         self._groups: list[FusedLinears] = []
         self._small_passes = 0
+        self.changes = 0  # a recorded step holds the weights as they were
 
     def pack(self, wanted: Packing, small_passes: int = 0) -> None:
         """`small_passes` is how many small forward passes are about to run."""
@@ -220,6 +240,7 @@ class WeightPacker:
             # A few at a time, so that each weight is freed before the next are copied.
             with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
                 list(pool.map(lambda group: group.change_to(Fp16Matmul), self._groups))
+            self.changes += 1
             release_free_memory()
 
     def _change_to(self, wanted: Packing) -> None:
@@ -235,7 +256,7 @@ class WeightPacker:
         else:
             for group in self._groups:
                 group.change_to(kind)
-        self._current = wanted
+        self._current, self.changes = wanted, self.changes + 1
 
     def _alike(self) -> list[tuple[nn.Module, list[str]]]:
         """Each parent's linear layers, grouped by the input that they get in a trial forward pass."""
@@ -243,7 +264,7 @@ class WeightPacker:
             child: (parent, name)
             for parent in self.model.modules()
             for name, child in parent.named_children()
-            if type(child) is nn.Linear and _is_worth_it(child.weight)
+            if not _gated(parent) and _is_worth_it(child.base_layer if _gated(child) else child)
         }
         if not homes:
             return []
@@ -255,7 +276,7 @@ class WeightPacker:
         groups: dict[object, tuple[nn.Module, list[str]]] = {}
         for layer in seen:  # the others are never called, though their weights may be read
             parent, name = homes[layer]
-            key = (parent, id(seen[layer]), layer.bias is None)
+            key = (parent, id(seen[layer]), layer.bias is None, _gated(layer))
             groups.setdefault(key, (parent, []))[1].append(name)
         return [*groups.values()]
 
@@ -264,5 +285,12 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0].detach() if len(parts) == 1 else torch.cat([part.detach() for part in parts])
 
 
-def _is_worth_it(weight: Tensor) -> bool:
+def _gated(module: nn.Module) -> bool:
+    return isinstance(module.forward, GatedLoRA)
+
+
+def _is_worth_it(layer: Any) -> bool:
+    if type(layer) is not nn.Linear:
+        return False
+    weight = layer.weight
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT

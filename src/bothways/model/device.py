@@ -63,6 +63,11 @@ def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+def has_native_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16 faster than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 @contextmanager
 def with_gradients() -> Iterator[None]:
     """Whatever the caller has set. Notebooks often turn them off, or work in inference mode."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from bothways.model.device import free_memory
+from bothways.model.lanes import Lanes
 from bothways.model.states import StatePool
 
 SCRATCH = 0  # the page that padding writes to, and that nothing reads
@@ -53,12 +54,11 @@ class KVPool:
         self, capacity: int, most_idle: int | None = None, most_states: int = MOST_STATES, grows: bool = False
     ) -> None:
         self._grows = grows
-        self.states = StatePool(most_states)
+        self.states, self.lanes = StatePool(most_states), Lanes()
         self.capacity, self._most_idle = capacity, most_idle or MOST_PAGES
         self.root = Page()  # the parent of every text's first token
-        self.layers: list[
-            torch.Tensor
-        ] = []  # each [1 + capacity, ...]: keys with values, or a mixer's inputs
+        # Each is [1 + capacity, ...]: keys with values, or a mixer's inputs.
+        self.layers: list[torch.Tensor] = []
         self.forget()
 
     @staticmethod
@@ -92,24 +92,31 @@ class KVPool:
         return max(min(needed, 1 + self.capacity), len(self.layers[0]) if self.layers else 0)
 
     @property
+    def unclaimed(self) -> int:
+        """How many pages of its capacity have no memory yet. The lanes may have that."""
+        return self.capacity - (self.rows if self._grows else self._untouched)
+
+    @property
     def held(self) -> int:
         """The bytes of its storage."""
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(layer.nbytes for layer in (*self.layers, *self.lanes.layers))
 
-    def grow(self) -> bool:
-        """Make room for every page that has been handed out. Return whether the storage has moved."""
+    def grow(self) -> None:
+        """Make room for every page that has been handed out, if need be at the cost of the lanes."""
         rows = self.rows
+        if self.lanes.size > max(0, self.unclaimed):
+            self.lanes.resize(0, 0, [])
         if not self.layers or len(self.layers[0]) >= rows:
-            return False
+            return
         for number, layer in enumerate(self.layers):
             self.layers[number] = layer.new_empty(rows, *layer.shape[1:])
             self.layers[number][: len(layer)] = layer
-        return True
 
     def forget(self) -> None:
         """Drop every page. Nothing may still hold one."""
         self.used, self._untouched = 0, SCRATCH + 1
         self.states.forget()
+        self.lanes.forget()
         self._free: list[int] = []
         self._idle: OrderedDict[Page, None] = OrderedDict()  # the least recently used comes first
         self._published: dict[tuple[Page, Hashable], Page] = {}
@@ -145,6 +152,11 @@ class KVPool:
         if address is not None:
             self._published[address] = page
         return page
+
+    def publish(self, page: Page, address: tuple[Page, Hashable]) -> None:
+        """Let others find a page that was private, unless another is already there."""
+        if self._published.setdefault(address, page) is page:
+            page.address = address
 
     def release(self, pages: Iterable[Page]) -> None:
         """Give back one reference to each. Children must come first, so that they are evicted first."""

@@ -29,8 +29,8 @@ from bothways.config import FRESH_RATES
 from bothways.errors import BothwaysError, first_line
 from bothways.hub import HubUnreachableError, is_not_found
 from bothways.model.classes import model_class
-from bothways.model.copy_adapter import restrict_to_copies
 from bothways.model.device import free_memory, is_out_of_memory
+from bothways.model.gated_adapter import gate_adapter
 from bothways.model.gguf import gguf_config, gguf_file, gguf_model, gguf_tokenizer
 from bothways.model.precision import NARROW, merged
 from bothways.model.published import Published, UnknownAttentionError, recognised, unknown_variant
@@ -206,7 +206,7 @@ def _before_merging(record: RunRecord, dtype: Precision, four_bit: bool) -> Prec
 
 def _for_inference(model: Any, record: RunRecord, dtype: Precision, four_bit: bool) -> Any:
     if record.adapts_only_copies:
-        restrict_to_copies(model)
+        gate_adapter(model)
     elif _is_merged(record, dtype, four_bit):
         model = merged(model, cast(torch.dtype, dtype))
     return model.eval()

@@ -7,7 +7,7 @@ Because writing comes first, a sequence can attend to pages that another one com
 The host describes a batch in one array of integers, and the device builds the masks from that.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bothways.layout.core import ROOT, last_before
 from bothways.model.kernels import AttentionInputs
-from bothways.model.kv_cache import SCRATCH, Footprint
+from bothways.model.kv_cache import SCRATCH, Footprint, KVPool
 from bothways.model.recurrent import Mixer
 from bothways.model.states import PagedRecurrence
 
@@ -30,7 +30,6 @@ TILE = 256  # a long run of queries is cut into tiles, which skip the columns th
 ALIGNMENT = 16  # of a mask's rows, without which CUDA's kernel pads the mask again in every layer
 MOST_GROUPS = 4
 GATHER_COST = 8  # gathering a column takes about as long as attending to it from this many queries
-SMALLEST_BUCKET = 256
 FEWEST_COLUMNS = 128
 
 
@@ -49,18 +48,15 @@ class PagedSequence:
     columns: Integers  # [4, columns]: the page, its position id, opens and closes
     dense: NDArray[np.bool_] | None = None  # [queries, columns]
     padded_to: int = 0  # for a decode step, the fixed number of queries that it may be padded to
+    owner: Hashable = None  # and whose step it is
 
     @staticmethod
-    def of_text(
-        tokens: Any, own: Any, horizons: Any, pages: Any, positions: Any = None, padded_to: int = 0
-    ) -> "PagedSequence":
+    def of_text(tokens: Any, own: Any, horizons: Any, pages: Any, positions: Any = None) -> "PagedSequence":
         """Each query attends to the first `horizon` columns."""
         columns = np.empty((4, len(pages)), np.int32)
         columns[0], columns[2], columns[3] = pages, np.arange(len(pages)), NO_END
         columns[1] = columns[2] if positions is None else positions
-        return PagedSequence(
-            integers(tokens), integers(own), integers(horizons) - 1, columns, None, padded_to
-        )
+        return PagedSequence(integers(tokens), integers(own), integers(horizons) - 1, columns)
 
     @staticmethod
     def of_mask(
@@ -137,6 +133,8 @@ class BatchShape(NamedTuple):
     tokens: int
     rows: int  # of logits
     groups: tuple[Group, ...]
+    is_adapted: bool = False  # whether a gated adapter acts on any token
+    in_lanes: bool = False  # whether its one group reads the pool's lanes, and gathers nothing
 
     @property
     def padded(self) -> int:
@@ -149,7 +147,6 @@ class PagedBatch:
 
     shape: BatchShape
     values: Integers
-    copies: Integers | None = None  # which of its tokens are copies, if any are
 
     @property
     def pages(self) -> Integers:
@@ -177,9 +174,9 @@ class Costs:
 
 
 def grouped_batch(
-    sequences: Iterable[PagedSequence], rows: Sequence[int], costs: Costs, copies: Sequence[int] = ()
+    sequences: Iterable[PagedSequence], rows: Sequence[int], costs: Costs, adapted: Collection[int] = ()
 ) -> PagedBatch:
-    """`rows` are the pages of the tokens whose logits are wanted, and `copies` those of layouts' copies."""
+    """`rows` are the pages of the tokens whose logits are wanted, and `adapted` those under the adapter."""
     tiles = [tile for sequence in sequences for tile in sequence.tiles()]
     tiles.sort(key=lambda one: (one.dense is None, -len(one.tokens).bit_length(), -one.columns.shape[1]))
     allowed = costs.call
@@ -188,8 +185,8 @@ def grouped_batch(
     groups = [_group_of(members, costs) for members in found[0]]
     tokens = np.concatenate([one.tokens for one in tiles])
     pages, positions = np.concatenate([one.columns[:2, one.own] for one in tiles], axis=1)
-    shape = BatchShape(len(tokens), max(1, len(rows)), tuple(groups))
-    parts = [tokens, positions, pages, _places(pages, rows, shape.rows)]
+    shape = BatchShape(len(tokens), max(1, len(rows)), tuple(groups), bool(adapted))
+    parts = [tokens, positions, pages, _places(pages, rows, shape.rows), _gate(pages, adapted)]
     if shape.padded > shape.tokens:
         # A spare sequence has no tokens of its own.
         spares = (group.sequences - len(members) for members, group in zip(found[0], groups, strict=True))
@@ -208,28 +205,33 @@ def grouped_batch(
     for members, group in zip(found[0], groups, strict=True):
         parts += _described(members, group)
     values = np.concatenate(parts, axis=None, dtype=np.int32, casting="same_kind")
-    return PagedBatch(shape, values, integers(np.flatnonzero(np.isin(pages, copies))) if copies else None)
+    return PagedBatch(shape, values)
 
 
-def fixed_shape(sequences: Sequence[PagedSequence]) -> BatchShape | None:
-    """The bucket that these fit in, if they are all decode steps."""
-    if not all(one.padded_to for one in sequences):
-        return None
-    count, queries = _power_of_two(len(sequences)), max(one.padded_to for one in sequences)
-    columns = max(SMALLEST_BUCKET, _power_of_two(max(one.columns.shape[1] for one in sequences)))
-    return BatchShape(count * queries, count * queries, (Group(count, queries, columns, queries),))
+def fixed_batch(
+    sequences: Sequence[PagedSequence],
+    rows: Sequence[int],
+    adapted: Collection[int],
+    shape: BatchShape,
+    stride: int,
+) -> PagedBatch:
+    """Decode steps, padded to a shape of one group. Spare queries and sequences write to the scratch page.
 
-
-def fixed_batch(sequences: Sequence[PagedSequence], rows: Sequence[int], shape: BatchShape) -> PagedBatch:
-    """The same forward pass in that bucket. Spare queries and sequences write to the scratch page."""
+    In lanes, each sequence is in the lane of its own place, and a lane has `stride` columns.
+    """
     [group] = shape.groups
-    head = np.zeros((3, group.sequences, group.queries), np.int32)
-    head[2] = SCRATCH
-    for place, one in enumerate(sequences):
-        head[0, place, : len(one.tokens)] = one.tokens
-        head[2:0:-1, place, : len(one.tokens)] = one.columns[:2, one.own]
-    parts = [head, _places(head[2].ravel(), rows, shape.rows), *_described(sequences, group)]
-    return PagedBatch(shape, np.concatenate(parts, axis=None))
+    tokens, positions, pages, in_lanes = np.full((4, group.sequences, group.queries), SCRATCH, np.int32)
+    for place, sequence in enumerate(sequences):
+        queries = place, slice(len(sequence.tokens))
+        tokens[queries], in_lanes[queries] = sequence.tokens, 1 + place * stride + sequence.own
+        pages[queries], positions[queries] = sequence.columns[:2, sequence.own]
+    parts = [tokens, positions, pages, _places(pages.ravel(), rows, shape.rows), _gate(pages, adapted)]
+    parts += [in_lanes] if shape.in_lanes else []
+    return PagedBatch(shape, np.concatenate(parts + _described(sequences, group), axis=None))
+
+
+def _gate(pages: Integers, adapted: Collection[int]) -> Integers:
+    return integers([page in adapted for page in pages.ravel().tolist()] if adapted else [])
 
 
 def _grouped(
@@ -260,12 +262,12 @@ def _group_of(members: Sequence[PagedSequence], costs: Costs) -> Group:
         return Group(1, queries, len(pages), ranks, first_page=int(pages[0]))
     columns = _rounded_up(max(one.columns.shape[1] for one in members), ALIGNMENT)
     if costs.rounds_shapes:
-        count, queries = _power_of_two(len(members)), _power_of_two(queries)
+        count, queries = power_of_two(len(members)), power_of_two(queries)
         queries *= 1 if queries.bit_length() % 2 or queries > TILE else 2  # a power of four
         return Group(
             count,
             queries,
-            max(FEWEST_COLUMNS, _power_of_two(columns)),
+            max(FEWEST_COLUMNS, power_of_two(columns)),
             1 if ranks == 1 else queries,
             is_dense,
         )
@@ -302,7 +304,7 @@ def _rounded_up(count: int, unit: int) -> int:
     return count + -count % unit
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
@@ -311,12 +313,22 @@ class _OnDevice:
 
     def __init__(self, shape: BatchShape, values: Tensor) -> None:
         self.is_ragged = is_ragged = shape.padded > shape.tokens
-        head = [shape.tokens] * 3 + [shape.rows, shape.padded * is_ragged, shape.tokens * is_ragged]
+        gate, lanes = (shape.tokens if is_given else 0 for is_given in (shape.is_adapted, shape.in_lanes))
+        ragged = [shape.padded, shape.tokens] if is_ragged else [0, 0]
+        head = [shape.tokens, shape.tokens, shape.tokens, shape.rows, gate, lanes, *ragged]
         sizes = [size for group in shape.groups for size in group.sizes()]
         indices, *self._parts = values.split_with_sizes([sum(head), *sizes])
-        self.tokens, self.positions, self.pages, self.rows, self.sources, self.real = (
-            indices.long().split_with_sizes(head)
-        )
+        (
+            self.tokens,
+            self.positions,
+            self.pages,
+            self.rows,
+            adapted,
+            self.in_lanes,
+            self.sources,
+            self.real,
+        ) = indices.long().split_with_sizes(head)
+        self.gate = adapted[:, None].float() if shape.is_adapted else None
         self._groups = shape.groups
         self.columns = [
             self._parts[4 * number + 2].view(4, group.sequences, 1, 1, group.columns).unbind()
@@ -348,26 +360,22 @@ class PagedMetadata:
     """What attention and recurrent layers need for a `PagedBatch`. Nothing here waits for the device."""
 
     def __init__(
-        self,
-        shape: BatchShape,
-        values: Tensor,
-        layers: list[Tensor],
-        pages: int,
-        copies: Tensor | None = None,
-        recurrence: PagedRecurrence | None = None,
+        self, shape: BatchShape, values: Tensor, pool: KVPool, recurrence: PagedRecurrence | None = None
     ) -> None:
-        """`layers` is the pool's storage, which is given `pages` pages for each layer that it lacks."""
-        self.slots, self.copies = shape.tokens, copies
-        self._shape, self._values, self._layers, self._pages = shape, values, layers, pages
-        self._layer, self._recurrence = 0, recurrence
+        """The pool is given storage for each layer that it lacks."""
+        self._shape, self._values, self._layers, self._pages = shape, values, pool.layers, pool.rows
+        self._lanes, self._layer, self._recurrence = pool.lanes, 0, recurrence
         self.inputs = _OnDevice(shape, values)
-        self.positions = self.inputs.positions
+        self.positions, self.gate = self.inputs.positions, self.inputs.gate
         self._on = {values.device: self.inputs}  # the layers of a large model may be on several
 
     def attend(self, given: AttentionInputs) -> Tensor:
         """[1, tokens, heads, width]"""
         shape, inputs = self._shape, self._inputs_on(given.query.device)
-        stored = self._stored(torch.cat([given.key, given.value], -1)[0].transpose(0, 1))
+        new = torch.cat([given.key.transpose(1, 2), given.value.transpose(1, 2)], -1)[0]
+        stored = self._stored(new)
+        if shape.in_lanes:
+            stored = _written(self._lanes.layers[self._layer - 1], inputs.in_lanes, new)
         queries, is_ragged = given.query.transpose(1, 2), inputs.is_ragged
         if is_ragged:
             queries = queries.index_select(1, inputs.sources)
@@ -394,9 +402,7 @@ class PagedMetadata:
         if self._layer == len(self._layers):
             self._layers.append(new.new_empty(self._pages, *new.shape[1:]))
         self._layer += 1
-        stored, pages = self._layers[self._layer - 1], self._inputs_on(new.device).pages
-        # On MPS, index_copy_ may visit the whole destination.
-        return stored.index_put_((pages,), new) if new.is_mps else stored.index_copy_(0, pages, new)
+        return _written(self._layers[self._layer - 1], self._inputs_on(new.device).pages, new)
 
     def _attend(
         self, given: AttentionInputs, queries: Tensor, stored: Tensor, inputs: _OnDevice, number: int
@@ -404,13 +410,13 @@ class PagedMetadata:
         count, length, columns, *_, first = self._shape.groups[number]
         heads, width, key_heads = queries.shape[2], queries.shape[3], stored.shape[1]
         repeats = heads // key_heads
-        pages = (
-            stored.index_select(0, inputs.gathered[number])
-            if first is None
-            else stored[first : first + columns]
-        )
-        pages = pages.view(count, columns, key_heads, -1).transpose(1, 2)
-        keys, values = pages.split_with_sizes([width, stored.shape[2] - width], -1)
+        if self._shape.in_lanes:
+            pages = stored[1:].unflatten(0, self._lanes.shape)[:count, :columns]
+        elif first is not None:
+            pages = stored[None, first : first + columns]
+        else:
+            pages = stored.index_select(0, inputs.gathered[number]).view(count, columns, key_heads, -1)
+        keys, values = pages.transpose(1, 2).split_with_sizes([width, stored.shape[2] - width], -1)
         # The query heads that share a key head become more queries of it, so that no key is repeated.
         if length > 1:
             queries = queries.reshape(count, length, key_heads, repeats, width).transpose(1, 2)
@@ -424,3 +430,8 @@ class PagedMetadata:
         if length > 1:
             output = output.unflatten(2, (length, repeats)).transpose(1, 2)
         return output.reshape(1, count * length, heads, -1).contiguous()
+
+
+def _written(storage: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+    # On MPS, index_copy_ may visit the whole destination.
+    return storage.index_put_((rows,), new) if new.is_mps else storage.index_copy_(0, rows, new)

@@ -103,11 +103,7 @@ class Call(NamedTuple):
     rows: Tensor  # [paths, length]: the inputs that it reads; padding repeats the last
     starts: Tensor | None  # [paths]: where their states are among those of the wave before
     leaves_states: bool
-    copies: Tensor | None
-
-    @property
-    def slots(self) -> int:
-        return self.rows.numel()
+    gate: Tensor | None  # [paths * length, 1], for a gated adapter
 
 
 @dataclass
@@ -124,11 +120,11 @@ class Paths:
         parents: Parents,
         stops: Collection[int],
         device: torch.device,
-        copies: Tensor | None = None,
+        gate: Tensor | None = None,
         saved: Mapping[int, int] | None = None,
     ) -> None:
-        """`copies` are the inputs that are copies, and `saved` gives the row of each saved state."""
-        self._parents, self._stops, self._device, self._copies = parents, stops, device, copies
+        """`gate` says which inputs are adapted, and `saved` gives the row of each saved state."""
+        self._parents, self._stops, self._device, self._gate = parents, stops, device, gate
         self._inputs = {node: row for row, node in enumerate(parents)}
         self._outputs: list[int] = []  # the input of each row that the calls return
         below = defaultdict(list)
@@ -190,9 +186,10 @@ class Paths:
         return wave
 
     def _call(self, rows: Tensor, starts: list[int] | None, leaves_states: bool) -> Call:
-        copies = None if self._copies is None else torch.isin(rows.flatten(), self._copies).nonzero()[:, 0]
+        rows = to_device(rows, self._device)
+        gate = None if self._gate is None else self._gate[rows.flatten().to(self._gate.device)]
         placed = None if starts is None else to_device(starts, self._device, torch.long)
-        return Call(to_device(rows, self._device), placed, leaves_states, copies)
+        return Call(rows, placed, leaves_states, gate)
 
 
 @dataclass(frozen=True)

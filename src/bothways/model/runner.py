@@ -21,7 +21,7 @@ from bothways.layout.builders import tree_layout
 from bothways.layout.core import packed_slots
 from bothways.model import attention
 from bothways.model.attention import AttentionMetadata, SequenceInput
-from bothways.model.cpu import Packing, WeightPacker
+from bothways.model.cpu import PASSES_WORTH_FP16, Packing, WeightPacker
 from bothways.model.current import CurrentPass
 from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, to_device
 from bothways.model.hooks import (
@@ -108,6 +108,10 @@ class ModelRunner:
             with _PASS_LOCK:
                 self.packer.pack(wanted, small_passes)
 
+    def warm_up(self) -> None:
+        """Pack the weights now as a long run of decode steps would."""
+        self.pack_weights("decode", PASSES_WORTH_FP16)
+
     def head(self) -> nn.Module:
         """The modules that turn the last layer's hidden states into logits."""
         with self.inference():
@@ -161,6 +165,7 @@ class ModelRunner:
         """Logits [predictions, vocabulary] for the predicting slots of each layout in turn."""
         self.require_layouts()
         metadata.choose_stops = metadata.choose_stops or self.stops.for_training
+        metadata.device = self.device
         layouts = [sequence.layout for sequence in metadata.sequences]
         positions = metadata.positions
         self.require_position(int(positions.max()))
@@ -199,20 +204,17 @@ class ModelRunner:
     def run_paged(self, batch: PagedBatch, pool: KVPool, recurrence: PagedRecurrence | None = None) -> Tensor:
         """Logits for the batch's rows. Call it within `layout_attention`."""
         values = to_device(batch.values, self.device)
-        copies = None if batch.copies is None else to_device(batch.copies, self.device)
-        return self.paged_logits(batch.shape, values, pool.layers, pool.rows, copies, recurrence)
+        return self.paged_logits(batch.shape, values, pool, recurrence)
 
     def paged_logits(
         self,
         shape: BatchShape,
         values: Tensor,
-        layers: list[Tensor],
-        pages: int,
-        copies: Tensor | None = None,
+        pool: KVPool,
         recurrence: PagedRecurrence | None = None,
     ) -> Tensor:
         """The part of that which runs on the device. It depends on nothing else, so it can be recorded."""
-        metadata = PagedMetadata(shape, values, layers, pages, copies, recurrence)
+        metadata = PagedMetadata(shape, values, pool, recurrence)
         given = metadata.inputs
         with CurrentPass(metadata):
             positions = given.positions + self.first_position if self.first_position else given.positions

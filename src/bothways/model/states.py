@@ -39,7 +39,7 @@ class StatePool:
         kept: Collection[int],
         dropped: Iterable[int],
         stops: Stops,
-        copies: Tensor | None,
+        adapted: Collection[int],
         device: torch.device,
     ) -> "PagedRecurrence":
         """`running` has the parent of each page of a pass, in order. The `kept` pages get a state in it."""
@@ -53,7 +53,8 @@ class StatePool:
             if page in self._rows:
                 self._rows.move_to_end(page)
                 saved[page] = self._rows[page]
-        paths = Paths(parents, stops.for_inference(parents, kept), device, copies, saved)
+        gate = to_device([[page in adapted] for page in parents], device, torch.float32) if adapted else None
+        paths = Paths(parents, stops.for_inference(parents, kept), device, gate, saved)
         self._drop(page for page in dropped if page not in kept)
         for page in parents.keys() & kept:
             self._rows[page] = self._free.pop() if self._free else self._rows.popitem(last=False)[1]

@@ -1,30 +1,45 @@
-"""Decode steps of a fixed shape, which CUDA replays as graphs and which `--cache static` compiles.
+"""Decode steps of a fixed shape, recorded once and then replayed: as a graph on CUDA, as a tape on a CPU.
 
-A small decode step on a GPU spends most of its time launching kernels. So its batch is padded to one of a few
-buckets, and each bucket's kernels are recorded once. Recording costs about three forward passes, and needs no
+A small decode step spends most of its time starting operations. So its batch is padded to one of a few
+shapes, and it reads its keys and values from lanes. Recording costs a few forward passes, and needs no
 compiler.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bothways.errors import BothwaysError, first_line
+from bothways.errors import first_line
 from bothways.model.device import is_out_of_memory, to_device
 from bothways.model.kv_cache import KVPool
-from bothways.model.paged import BatchShape, Costs, PagedSequence, fixed_batch, fixed_shape
+from bothways.model.paged import (
+    FEWEST_COLUMNS,
+    BatchShape,
+    Costs,
+    Group,
+    PagedSequence,
+    fixed_batch,
+    power_of_two,
+)
 from bothways.model.runner import ModelRunner
+from bothways.model.tape import Replay, taped
 
 GRAPH_DEVICES = ("cuda",)
-MOST_TOKENS = 512  # beyond this, the arithmetic hides the launches
-BACKEND = "inductor"
-MOST_SHAPES = 64  # that are compiled in one process, over all its models
+# The sizes that a step's sequences, and each one's tokens, are padded to. A CPU pays for every spare slot.
+SIZES_ON_CPU = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+SIZES_ON_GPU = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+MOST_PADDING_ON_CPU = 1.5
+MOST_SPARE_COLUMNS = 4  # times the real ones, in a CPU's step or in lanes
+USES_WORTH_A_TAPE = 6
 
-Replay = Callable[[], object]
+
+def step_sizes(device: torch.device) -> tuple[int, ...]:
+    """Beyond the last, the arithmetic hides all other costs."""
+    return SIZES_ON_CPU if device.type == "cpu" else SIZES_ON_GPU
 
 
 class StaticSteps:
@@ -32,67 +47,124 @@ class StaticSteps:
 
     def __init__(self, runner: ModelRunner, pool: KVPool, costs: Costs) -> None:
         self._runner, self._pool, self._costs = runner, pool, costs
-        devices = {weight.device for weight in runner.model.parameters()}
-        # Why steps are not replayed, or None if they are.
-        self.graph_error: str | None = None
-        if runner.device.type not in GRAPH_DEVICES:
-            self.graph_error = f"{runner.device.type} has no graphs"
-        elif len(devices) > 1:
-            self.graph_error = "the model is on several devices"
-        elif runner.mixers:
-            self.graph_error = "the model has recurrent layers"
+        self._sizes = step_sizes(runner.device)
+        self._has_graphs = runner.device.type in GRAPH_DEVICES
+        self.replay_error = self._obstacle()  # why steps are not replayed, or None if they are
         self.replays = 0
-        self._steps: dict[tuple[BatchShape, bool], tuple[Tensor, Replay]] = {}
-        self._logits: Tensor | None = None  # one buffer for all buckets, or each would keep its own
+        # Of the last pass: its tokens if it had a fixed shape, and whether the next one like it will be as
+        # fast.
+        self.padded, self.is_steady = 0, True
+        self._uses = Counter[BatchShape]()
+        self._steps: dict[BatchShape, tuple[Tensor, Replay]] = {}
+        self._addresses: object = None
+        self._logits: Tensor | None = None  # one buffer for all shapes, or each would keep its own
         self._graph_memory: Any = None
         self._stream: Any = None  # graphs reuse each other's memory only on one stream
 
-    def forget(self) -> None:
-        """The pool's storage has moved, so each step is recorded again when it is next needed."""
-        self._steps, self._graph_memory = {}, None
+    def _obstacle(self) -> str | None:
+        runner = self._runner
+        if runner.mixers:
+            return "the model has recurrent layers"
+        if len({weight.device for weight in runner.model.parameters()}) > 1:
+            return "the model is on several devices"
+        if self._has_graphs:
+            return None
+        if runner.device.type != "cpu":
+            return f"{runner.device.type} has no graphs"
+        return "the model is not ours, and may have hooks" if runner.packer is None else None
 
-    def run(self, sequences: Sequence[PagedSequence], rows: Sequence[int], compiled: bool) -> Tensor | None:
+    def run(
+        self, sequences: Sequence[PagedSequence], rows: Sequence[int], adapted: Collection[int]
+    ) -> Tensor | None:
         """The logits, which the next call overwrites. None if this batch should run as it is."""
-        if compiled and self._runner.mixers:
-            raise BothwaysError("A model with recurrent layers has no static cache", "drop --cache static")
-        if (self.graph_error and not compiled) or not self._pool.layers:
+        self.padded, self.is_steady = 0, True
+        self._forget_if_moved()
+        if self._runner.mixers or not self._pool.layers or (group := self._group_of(sequences)) is None:
             return None
-        shape = fixed_shape(sequences)
-        if shape is None or shape.tokens > MOST_TOKENS:
-            return None
+        in_lanes = self._in_lanes(sequences, group)
         if (
-            len(sequences) > 1
-            and shape.groups[0].sequences * shape.groups[0].columns > self._costs.most_columns
+            in_lanes is None
+            and len(sequences) > 1
+            and group.sequences * group.columns > self._costs.most_columns
         ):
             return None
-        values = to_device(fixed_batch(sequences, rows, shape).values, self._runner.device)
-        if (shape, compiled) not in self._steps:
-            self._steps[shape, compiled] = (inputs := values.clone()), self._prepared(shape, inputs, compiled)
-        inputs, replay = self._steps[shape, compiled]
-        inputs.copy_(values)
-        replay()
-        self.replays += self.graph_error is None
+        self._forget_if_moved()
+        self.padded = group.sequences * group.queries
+        shape = BatchShape(self.padded, self.padded, (group,), bool(adapted), in_lanes is not None)
+        batch = fixed_batch(in_lanes or sequences, rows, adapted, shape, self._pool.lanes.shape[1])
+        self._run(shape, to_device(batch.values, self._runner.device))
         assert self._logits is not None
         return self._logits[: len(rows)]
 
-    def _prepared(self, shape: BatchShape, inputs: Tensor, compiled: bool) -> Replay:
-        def step() -> None:
-            forward = _run_compiled if compiled else ModelRunner.paged_logits
-            logits = forward(self._runner, shape, inputs, self._pool.layers, self._pool.rows)
-            if self._logits is None:
-                self._logits = logits.new_empty(MOST_TOKENS, logits.shape[1])
-            self._logits[: shape.rows] = logits
+    def _forget_if_moved(self) -> None:
+        pool, packer = self._pool, self._runner.packer
+        addresses = pool.rows, pool.lanes.allocations, packer and packer.changes
+        if addresses != self._addresses:
+            self._steps, self._graph_memory, self._addresses = {}, None, addresses
 
-        if self.graph_error is None:
+    def _group_of(self, sequences: Sequence[PagedSequence]) -> Group | None:
+        """The shape that these fit in, if they are all decode steps."""
+        if not all(sequence.padded_to for sequence in sequences) or len(sequences) > self._sizes[-1]:
+            return None
+        count = next(size for size in self._sizes if size >= len(sequences))
+        queries = max(sequence.padded_to for sequence in sequences)
+        columns = max(FEWEST_COLUMNS, power_of_two(max(sequence.columns.shape[1] for sequence in sequences)))
+        group, tokens = (
+            Group(count, queries, columns, queries),
+            sum(len(sequence.tokens) for sequence in sequences),
+        )
+        is_wasteful = count * queries > MOST_PADDING_ON_CPU * tokens or _is_sparse(group, sequences)
+        if count * queries > self._sizes[-1] or (
+            self._sizes is SIZES_ON_CPU and not self._has_graphs and is_wasteful
+        ):
+            return None
+        return group
+
+    def _in_lanes(self, sequences: Sequence[PagedSequence], group: Group) -> list[PagedSequence] | None:
+        """The sequences in the order of their lanes, which are then up to date. None if they must gather."""
+        pool, lanes = self._pool, self._pool.lanes
+        # A page that another sequence writes in this very pass would reach only that one's lane.
+        if _is_sparse(group, sequences) or any(
+            lanes.is_in_this_pass(sequence.columns[0]).sum() > len(sequence.own) for sequence in sequences
+        ):
+            return None
+        if group.sequences > lanes.shape[0] or group.columns > lanes.shape[1]:
+            needed = power_of_two(group.sequences), max(group.columns, 2 * FEWEST_COLUMNS)
+            if needed[0] * needed[1] > pool.unclaimed:
+                return None
+            lanes.resize(*needed, pool.layers)
+        places = lanes.assign([sequence.owner for sequence in sequences])
+        ordered = [sequences[at] for at in sorted(range(len(places)), key=places.__getitem__)]
+        lanes.catch_up([sequence.columns[0] for sequence in ordered], pool.layers)
+        return ordered
+
+    def _run(self, shape: BatchShape, values: Tensor) -> None:
+        if shape in self._steps:
+            inputs, replay = self._steps[shape]
+            inputs.copy_(values)
+            replay()
+            self.replays += 1
+            return
+
+        def step() -> Tensor:
+            logits = self._runner.paged_logits(shape, values, self._pool)
+            if self._logits is None:
+                self._logits = logits.new_empty(self._sizes[-1], logits.shape[1])
+            return self._logits[: shape.rows].copy_(logits)
+
+        self._uses[shape] += 1
+        self.is_steady = self.replay_error is not None
+        if self.replay_error is None and (self._has_graphs or self._uses[shape] >= USES_WORTH_A_TAPE):
             try:
-                return self._captured(step)
+                self._steps[shape] = values, self._captured(step) if self._has_graphs else taped(step)
+                return
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                self.graph_error = first_line(error)  # such as experts that are chosen on the host
-        return step
+                self.replay_error = first_line(error)  # such as experts that are chosen on the host
+        step()
 
-    def _captured(self, step: Replay) -> Replay:
+    def _captured(self, step: Callable[[], Tensor]) -> Replay:
         """Running a step again is harmless, since it writes the same values to the same pages."""
         with torch.cuda.device(self._runner.device):
             stream = self._stream = self._stream or torch.cuda.Stream()
@@ -114,20 +186,7 @@ class StaticSteps:
         return graph.replay
 
 
-def _run_compiled(*arguments: Any) -> Tensor:
-    try:
-        with (
-            torch._dynamo.config.patch(recompile_limit=MOST_SHAPES),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            logits: Tensor = _compiled(BACKEND)(*arguments)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        raise BothwaysError(
-            f"Cannot compile this model ({first_line(error)})", "drop --cache static"
-        ) from None
-    return logits
-
-
-@cache
-def _compiled(backend: str) -> Any:
-    return torch.compile(ModelRunner.paged_logits, backend=backend, fullgraph=True, dynamic=False)
+def _is_sparse(group: Group, sequences: Sequence[PagedSequence]) -> bool:
+    """As when one long text is among many short ones."""
+    real = sum(max(FEWEST_COLUMNS, sequence.columns.shape[1]) for sequence in sequences)
+    return group.sequences * group.columns > MOST_SPARE_COLUMNS * real

@@ -19,7 +19,7 @@ from bothways.errors import BothwaysError
 from bothways.inference.candidates import seed_for
 from bothways.inference.fill import fill
 from bothways.inference.gaps import Gap, Template, free_gap, line_gap
-from bothways.inference.generate import GenerationRequest, SpecialTokens, require_room
+from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.llm import LLM
 from bothways.model.tokenizer import FIM_SPELLINGS
 
@@ -43,8 +43,7 @@ class Choice:
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    tokens: list[int]  # after the first
-    special: SpecialTokens
+    encoded: TokenPrompt
     is_tokenised: bool = False  # if so, the client gave the first token too
 
     @classmethod
@@ -55,16 +54,14 @@ class Prompt:
                 raise BothwaysError(
                     f"The limit is {limits.SERVED_CHARACTERS:,} characters a prompt", "shorten it"
                 )
-            tokens = engine.tokenizer.encode(limits.check_text(given)).tokens
-            require_room(engine, len(tokens))
-            return cls(given, tokens, SpecialTokens.of_text(engine))
+            return cls(given, TokenPrompt.of(engine, None, limits.check_text(given)))
         if not given or not all(0 <= token < engine.tokenizer.size for token in given):
             raise BothwaysError(
                 "A prompt is empty, or has a token that the model lacks", "use the model's tokenizer"
             )
-        require_room(engine, len(given) - 1)
+        encoded = TokenPrompt.of_text(engine, given[1:], given[0]).fitting(engine)
         text = b"".join(token_bytes(engine, token) for token in given).decode(errors="replace")
-        return cls(text, given[1:], SpecialTokens.of_text(engine, given[0]), is_tokenised=True)
+        return cls(text, encoded, is_tokenised=True)
 
 
 def continuation(
@@ -72,12 +69,9 @@ def continuation(
 ) -> Request[Choice]:
     engine.sampler.check(settings)
     own_seed = seed_for(prompt.text, seed)
-    request = GenerationRequest(
-        engine, prompt.tokens, settings, own_seed, lambda text, _: watch(text), prompt.special
-    )
+    request = GenerationRequest(engine, prompt.encoded, settings, own_seed, lambda text, _: watch(text))
     yield from request.run()
-    state = request.generation
-    return Choice(request.text, str(state.finish), state.tokens[state.start :], request.end)
+    return Choice(request.text, str(request.generation.finish), request.written, request.end)
 
 
 def token_bytes(engine: LLM, token: int) -> bytes:
@@ -197,7 +191,7 @@ class Cursor:
         trie, cached = engine.new_trie(), engine.scheduler.pool.cached([engine.tokenizer.bos, *tokens])
         trie.score([trie.root.extend(tokens)])
         if with_draft:
-            trie.rows([trie.root.extend(self._draft_prompt(engine).tokens)])
+            trie.rows([trie.root.extend(self._draft_prompt(engine).encoded.tokens)])
         yield [trie]
         return len(tokens), max(0, cached - 1)
 
@@ -240,12 +234,13 @@ class Cursor:
         if not self._space.startswith("\n"):
             return prompt, ""
         trie, pieces = engine.new_trie(), engine.tokenizer.token_bytes
-        rows = trie.rows([trie.root.extend(prompt.tokens)])
+        rows = trie.rows([trie.root.extend(prompt.encoded.tokens)])
         yield [trie]
         opening = re.compile(f"\n[{self._indent}]*".encode())
         for token, _ in best_first(stacked(list(rows.values())))[0]:
             if token < len(pieces) and opening.fullmatch(pieces[token]):
-                return replace(prompt, tokens=[*prompt.tokens, token]), pieces[token].decode()
+                longer = TokenPrompt.of_text(engine, [*prompt.encoded.tokens, token])
+                return Prompt(prompt.text, longer), pieces[token].decode()
         return prompt, ""
 
     def _gap(self) -> Gap:
@@ -266,7 +261,7 @@ class Cursor:
             text = f"{above}{later}\n\n{repeated}{self._line}"
         stem = text.removesuffix(self._space)
         tokens = engine.tokenizer.encode(stem).tokens[-max(1, engine.window - 2 - self.settings.max_tokens) :]
-        return Prompt(stem, tokens, SpecialTokens.of_text(engine))
+        return Prompt(stem, TokenPrompt.of_text(engine, tokens))
 
     def _choice(self, engine: LLM, text: str, finish: str = "end") -> Choice:
         cut = _first_stop(text, self.settings.stop, self.indent)

@@ -89,13 +89,13 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
             body.settings(body.n_predict, TEMPERATURE),
             None if body.seed in RANDOM_SEEDS else body.seed,
         )
-        cached = max(0, engine.scheduler.pool.cached([prompt.special.first, *prompt.tokens]) - 1)
+        cached = max(0, engine.scheduler.pool.cached([prompt.encoded.first, *prompt.encoded.tokens]) - 1)
         has_begun = False
 
         def watch(text: str) -> None:
             nonlocal has_begun
             if not has_begun:
-                send(Prefilled(len(prompt.tokens), cached))
+                send(Prefilled(len(prompt.encoded.tokens), cached))
                 has_begun = True
             if body.n_predict:
                 send(Choice(text, "length", engine.tokenizer.encode(text).tokens))

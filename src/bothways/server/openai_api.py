@@ -18,7 +18,7 @@ from bothways.config import GenerateSettings
 from bothways.data.conversation import read_conversation, read_messages
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
-from bothways.inference.generate import SpecialTokens, require_room
+from bothways.inference.generate import TokenPrompt
 from bothways.inference.steering import Steering
 from bothways.llm import LLM
 from bothways.server.completions import (
@@ -125,7 +125,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
         """Refuse a bias or a schema before a stream begins, and compile the schema while others go on."""
         engine.sampler.check(settings)
         if settings.logit_bias or settings.json_schema is not None:
-            await asyncio.to_thread(Steering, engine.tokenizer, settings, prompt.special.ends)
+            await asyncio.to_thread(Steering, engine.tokenizer, settings, prompt.encoded.ends)
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -162,7 +162,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
             pairs = enumerate(product(prompts, range(body.n or 1)))
             return gather([_completion(engine, body, settings, *pair, index, send) for index, pair in pairs])
 
-        given = sum(len(one.tokens) + one.is_tokenised for one in prompts)
+        given = sum(len(prompt.encoded.tokens) + prompt.is_tokenised for prompt in prompts)
         return await respond(body, client, "text_completion", given, work)
 
     @router.post("/v1/chat/completions")
@@ -194,8 +194,9 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
                 raise
             raise BothwaysError(error.cause, "leave that out of the request, or use another model") from None
         reads_calls = bool(body.tools) and await asyncio.to_thread(response_template, engine) is not None
-        require_room(engine, len(tokens))
-        prompt = Prompt(conversation.last_text, tokens, SpecialTokens(first, chat().ends, chat().markup))
+        prompt = Prompt(
+            conversation.last_text, TokenPrompt(first, tokens, chat().ends, chat().markup).fitting(engine)
+        )
         settings = body.settings(min(most, max(COMPLETION_TOKENS, engine.window - 1 - len(tokens))), 1.0)
         if not engine.tokenizer.pretrained.chat_template:
             settings = settings.replace(stop=(*settings.stop, NEXT_USER))
@@ -240,14 +241,16 @@ def _completion(
     echo, choice = prompt.text * bool(body.echo), Choice("", "length", [])
     stream = Stream((lambda new: send(_part(index, None, text=new))) if body.stream else None, echo)
     if body.logprobs is not None and body.echo:  # first, so that the prompt runs only once
-        given = yield from scored_tokens(engine, prompt.special.first, prompt.tokens, 0, body.logprobs)
+        given = yield from scored_tokens(
+            engine, prompt.encoded.first, prompt.encoded.tokens, 0, body.logprobs
+        )
     if body.max_tokens != 0:
         choice = yield from continuation(engine, prompt, settings, body.seed_of(turn), stream)
     stream(choice.text)
     logprobs = None
     if body.logprobs is not None:
         own = yield from _scored(engine, prompt, choice, body.logprobs)
-        unscored = [prompt.special.first] * bool(body.echo and prompt.is_tokenised)
+        unscored = [prompt.encoded.first] * bool(body.echo and prompt.is_tokenised)
         logprobs = _logprobs(
             engine, unscored, [*(given if body.echo else []), *own], len(prompt.text) - len(echo)
         )
@@ -284,7 +287,9 @@ def _answer(
         logprobs = {"content": content}
     message: Part = {"role": "assistant", "content": choice.text}
     if reads_calls:
-        message = message_of(engine, [prompt.special.first, *prompt.tokens], choice.text, body.tools or [])
+        message = message_of(
+            engine, [prompt.encoded.first, *prompt.encoded.tokens], choice.text, body.tools or []
+        )
     calls = message.get("tool_calls", [])
     if body.parallel_tool_calls is False:
         del calls[1:]
@@ -304,8 +309,8 @@ def _part(index: int, finished: Choice | None, **fields: Any) -> Part:
 
 def _scored(engine: LLM, prompt: Prompt, choice: Choice, count: int) -> Request[list[ScoredToken]]:
     """With the token that ended it, since the harness takes the last entry for the one that it asked for."""
-    tokens = [*prompt.tokens, *choice.tokens, *([] if choice.end is None else [choice.end])]
-    return scored_tokens(engine, prompt.special.first, tokens, len(prompt.tokens), count)
+    tokens = [*prompt.encoded.tokens, *choice.tokens, *([] if choice.end is None else [choice.end])]
+    return scored_tokens(engine, prompt.encoded.first, tokens, len(prompt.encoded.tokens), count)
 
 
 def _logprobs(engine: LLM, unscored: list[int], scored: list[ScoredToken], offset: int) -> Part:

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
@@ -78,7 +78,6 @@ ServedGenerate = body_for(
     seed=Seed | None,
     stop=Stops,
     system=ServedText | None,
-    cache=Literal["exact", "none", "prefix", "dual"],  # a request may not start a compiler
 )
 
 

@@ -12,9 +12,10 @@ from fastapi import HTTPException
 from fastapi import Request as HttpRequest
 
 from bothways import limits
-from bothways.engine.fairness import FairShares
-from bothways.engine.scheduler import Handle, Mode, Request
+from bothways.engine.scheduler import Handle, Request
+from bothways.engine.timing import FairShares
 from bothways.llm import LLM
+from bothways.model.cpu import Packing
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Request[None]]
@@ -28,7 +29,7 @@ END = object()
 @dataclass(eq=False)
 class Job:
     work: Work
-    mode: Mode
+    packing: Packing
     send: Send  # safe in any thread
     is_abandoned: bool = False
 
@@ -50,7 +51,9 @@ class Worker:
     def pending(self) -> int:
         return len(self._jobs)
 
-    async def results(self, client: HttpRequest, work: Work, mode: Mode = "batch") -> AsyncGenerator[Any]:
+    async def results(
+        self, client: HttpRequest, work: Work, packing: Packing = "batch"
+    ) -> AsyncGenerator[Any]:
         """Yield whatever the work sends. It is aborted once nobody is listening."""
         if self._is_stopping or self.pending >= limits.QUEUED_REQUESTS:
             full = f"{self.pending} requests are under way, which is the limit; try again shortly."
@@ -67,7 +70,7 @@ class Worker:
             self._abandon(job)
             send(HTTPException(CLIENT_GONE, "The client has gone."))
 
-        job, listener = Job(work, mode, send), asyncio.create_task(listen())
+        job, listener = Job(work, packing, send), asyncio.create_task(listen())
         self._jobs.add(job)
         self._changed.put(job)
         try:
@@ -106,7 +109,7 @@ class Worker:
                     engine.scheduler.fair_shares = None
                     return
                 if not job.is_abandoned:
-                    running[job] = engine.add(job.request(), job.mode)
+                    running[job] = engine.add(job.request(), job.packing)
                 elif job in running:
                     engine.abort(running.pop(job))
             try:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
-from statistics import fmean
 from zlib import crc32
 
 from bothways.graphs.graph import Graph
@@ -18,7 +17,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Task:
+class ProblemSet:
     name: str
     # Gets a split, a number of problems (None is the task's usual number) and the options.
     generate: Callable[[str, int | None, Set[str]], Iterator[Problem]]
@@ -33,15 +32,8 @@ class Task:
         found = re.search(self.answer_pattern, response)
         return None if found is None else _canonical(found[1])
 
-    def score(self, problems: dict[str, list[Problem]], responses: dict[str, list[str]]) -> dict[str, float]:
-        """The accuracy under each metric's name. An answer that cannot be parsed is wrong."""
-        metrics, parsed = {}, []
-        for metric, group in problems.items():
-            answers = [*map(self.answer_in, responses[metric])]
-            parsed += [answer is not None for answer in answers]
-            pairs = zip(answers, group, strict=True)
-            metrics[metric] = fmean(answer == _canonical(problem.answer) for answer, problem in pairs)
-        return metrics | {"parsed": fmean(parsed)}
+    def is_right(self, problem: Problem, response: str) -> bool:
+        return self.answer_in(response) == _canonical(problem.answer)
 
 
 def split_of(identity: str) -> str:

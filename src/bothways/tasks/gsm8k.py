@@ -6,7 +6,7 @@ from itertools import islice
 from bothways.errors import BothwaysError, attempt
 from bothways.graphs.rules import CALCULATION, calculator
 from bothways.hub import stream_dataset
-from bothways.tasks.base import Problem, Task
+from bothways.tasks.base import Problem, ProblemSet
 
 DATASET = "openai/gsm8k:main"
 VALIDATION_PROBLEMS = 500  # taken from the start of the training split, since it has no other
@@ -24,7 +24,7 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
         yield Problem(question, CALCULATION.sub("", solution), solution.rpartition("####")[2].strip(), graph)
 
 
-GSM8K = Task(
+GSM8K = ProblemSet(
     "gsm8k",
     problems,
     answer_pattern=r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)",

@@ -9,7 +9,7 @@ from random import Random
 
 from bothways.errors import BothwaysError
 from bothways.graphs.graph import GraphBuilder
-from bothways.tasks.base import Problem, Task, split_of
+from bothways.tasks.base import Problem, ProblemSet, split_of
 
 ORDERS = (
     "normal",
@@ -129,4 +129,4 @@ def _problem(world: World, values: dict[str, int], steps: list[str]) -> Problem:
     return Problem(prompt, builder.text[len(prompt) :], str(values[TARGET]), builder.graph(edges))
 
 
-ORDER = Task("order", problems, OPTIONS, r"Answer\s*(\d+)")
+ORDER = ProblemSet("order", problems, OPTIONS, r"Answer\s*(\d+)")

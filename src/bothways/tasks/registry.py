@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bothways import limits
 from bothways.errors import BothwaysError, suggest
 from bothways.options import in_range
-from bothways.tasks.base import Problem, Task
+from bothways.tasks.base import Problem, ProblemSet
 from bothways.tasks.gsm8k import GSM8K
 from bothways.tasks.order import ORDER
 from bothways.tasks.stg import STG
@@ -20,7 +20,7 @@ FORM = re.compile(r"task:(?P<name>[^:@]*)(?P<options>(?::[^:@]+)*)(?:@(?P<split>
 
 @dataclass(frozen=True)
 class TaskData:
-    task: Task
+    task: ProblemSet
     count: int | None
     options: tuple[str, ...]
     split: str | None
@@ -59,7 +59,7 @@ class TaskData:
         return self.task.generate(self.split or split, self.count, {*self.options})
 
 
-def task_of(data: str) -> Task | None:
+def task_of(data: str) -> ProblemSet | None:
     """The task that generates this data, or None for any other corpus."""
     return TaskData.parse(data).task if data.startswith(TASK_PREFIX) else None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 from random import Random
 
 from bothways.graphs.graph import GraphBuilder
-from bothways.tasks.base import Problem, Task, split_of
+from bothways.tasks.base import Problem, ProblemSet, split_of
 
 DISTRIBUTIONS = ("iid", "ood")
 OPTIONS = (("s", "m", "l", "h"), DISTRIBUTIONS)
@@ -90,7 +90,7 @@ def _hard(rng: Random, is_shifted: bool) -> tuple[Fields, Fields, Fields, str]:
     return causes, spurious, unrelated, str(round(2 * (min(max(total, -20), 30) + 20)))
 
 
-STG = Task(
+STG = ProblemSet(
     "stg",
     problems,
     OPTIONS,

@@ -10,7 +10,7 @@ from zlib import crc32
 
 from bothways.errors import BothwaysError
 from bothways.graphs.graph import GraphBuilder
-from bothways.tasks.base import Problem, Task, split_of
+from bothways.tasks.base import Problem, ProblemSet, split_of
 
 OPTIONS = (("peers", "clues", "proof"),)  # designs of graph
 BLANKS = 8
@@ -148,4 +148,4 @@ def parse(text: str) -> str:
     return puzzle
 
 
-SUDOKU = Task("sudoku", problems, OPTIONS)
+SUDOKU = ProblemSet("sudoku", problems, OPTIONS)

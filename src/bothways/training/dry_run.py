@@ -343,4 +343,4 @@ def _steps_and_slots(
         loader = RowLoader(Path(folder), settings, corpus)
         rows = lay_out(loader.training(0, range(SAMPLED_ROWS)), method, fake.blank)
     slots = sum(len(layout) for row in rows for _, layouts in row for layout in layouts)
-    return Budget(settings, len(loader)).steps, round(slots / SAMPLED_ROWS * settings.batch_size)
+    return Budget(settings, corpus).steps, round(slots / SAMPLED_ROWS * settings.batch_size)

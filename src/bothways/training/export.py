@@ -44,7 +44,7 @@ def export_run(named: Path, out: Path, settings: ExportSettings) -> Path:
     checkpoint, record = run.checkpoint_to_use(named), _shareable(run.record(), settings.base)
     if record.adapts_only_copies and not settings.adapter:
         raise BothwaysError(
-            "This run's adapter acts on the copies alone, and cannot be merged", "add --adapter"
+            "This run's adapter acts only on some slots, and cannot be merged", "add --adapter"
         )
     tokenizer = load_hf_tokenizer(run.tokenizer_folder)
     config = ADAPTER_CONFIG if settings.adapter else "config.json"  # nothing loads a folder without it

@@ -26,6 +26,7 @@ from bothways.config import (
     TrainSettings,
 )
 from bothways.data.corpus import Corpus
+from bothways.data.prompts import PromptCorpus
 from bothways.data.sources import Source, source_of
 from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt, first_line
@@ -45,6 +46,8 @@ SAMPLED_TOKENS, FEWEST_SAMPLED = 128_000, 256
 LOADED_MODEL = f"{IN_PYTHON}model"
 FENCE_AROUND_RECIPE = re.compile(r"\A\s*```\w*|```\s*\Z")  # as when it is copied from the docs
 FOR_PROMPTS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 2}
+FOR_ANSWERS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 1}
+FOR_OWN_ANSWERS = FOR_ANSWERS | {"length": 256}
 LENGTH_STEP = 64
 # From the rate that we tuned at 135M, this falls to the 2e-4 that is customary at 8B.
 FULL_RATE_WEIGHTS, RATE_EXPONENT = 400e6, 0.75
@@ -69,7 +72,7 @@ class TrainJob:
     @property
     def may_cut(self) -> bool:
         """Whether an example may be cut short, as it may only to a length that the user chose."""
-        return "length" in self.chosen
+        return "length" in self.chosen or self.method.is_drafter  # whose answers are drawn to fit
 
     def with_room_for(self, tokens: int) -> "TrainJob":
         """With a default length that holds an example of that many."""
@@ -88,7 +91,11 @@ class TrainJob:
                 f"The model's context is {context:,} tokens", f"give a --length up to {longest:,}"
             )
         settings = settings.replace(length=min(settings.length, longest))
-        if OWN_SAMPLES not in settings.data or settings.corpus_tokens:
+        has_size = settings.tokens or settings.steps
+        is_open_ended = method.is_drafter and (
+            settings.minutes or not (has_size or OWN_SAMPLES in settings.data)
+        )
+        if OWN_SAMPLES not in text_of(settings, method).data or settings.corpus_tokens or is_open_ended:
             return settings
         # Enough for one epoch, if the budget says how many that is.
         tokens = (
@@ -97,6 +104,13 @@ class TrainJob:
         return settings.replace(
             corpus_tokens=max(FEWEST_SAMPLED, tokens + settings.validation_rows * settings.length)
         )
+
+
+def text_of(settings: TrainSettings, method: "Method") -> TrainSettings:
+    """With the data that is trained on. A drafter's is the model's answers to the user's."""
+    if not method.is_drafter:
+        return settings
+    return settings.replace(**DataSettings(data=(OWN_SAMPLES,)).model_dump())
 
 
 def read_job(
@@ -131,10 +145,14 @@ def read_job(
     if run.record_file.is_file() and not (resume and run.checkpoints()):
         _refuse_deleting_inputs(run, settings, recipe)
     if record is None:
-        if Corpus(settings, samples=run.samples_file).check():
+        if _kind(method).is_drafter:
+            PromptCorpus(settings, samples=run.samples_file).check()
+            usual = FOR_OWN_ANSWERS if OWN_SAMPLES in settings.data else FOR_ANSWERS
+            settings = settings.replace(**{k: v for k, v in usual.items() if k not in values})
+        elif Corpus(settings, samples=run.samples_file).check():
             settings = settings.replace(**{k: v for k, v in FOR_PROMPTS.items() if k not in values})
         elif settings.is_fresh and isinstance(method, str):
-            usual = _kind(method).from_scratch
+            usual = dict(_kind(method).from_scratch)
             values |= {} if usual.keys() & values.keys() else usual
         if settings.validation:
             Corpus(settings, "validation").of_source(*settings.validation).check()
@@ -151,6 +169,12 @@ def read_job(
     chosen.check(settings)
     check_sharding(settings.fsdp, chosen)
     monitors(settings)
+    if chosen.is_drafter and OWN_SAMPLES in settings.data and len(settings.data) > 1:
+        raise BothwaysError("A drafter answers either your prompts or its own", f"drop --data {OWN_SAMPLES}")
+    if chosen.is_drafter and record is not None and [*map(str, settings.data)] != record.settings["data"]:
+        raise BothwaysError(
+            f"{run.path} holds the answers to other prompts", "drop --data, or start a new run"
+        )
     if chosen.needs_graphs and record is None:
         Corpus(settings, with_graphs=True).check_graphs()
     if record is not None:

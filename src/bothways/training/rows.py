@@ -23,6 +23,7 @@ from bothways.report.progress import Reporter
 
 FEISTEL_ROUNDS = 6
 FEWEST_TOKENS = 64
+SAMPLING_SECONDS = "sampling_seconds"  # in the record of a drafter's corpus; they count toward its budget
 
 
 def shuffled_index(index: int, count: int, key: str) -> int:

@@ -1,69 +1,207 @@
-"""A corpus of the model's own samples, from which there is nothing to learn but what its method adds."""
+"""A corpus that the model writes itself, from which there is nothing to learn but what its method adds."""
 
 import json
+import math
+import time
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 from bothways import storage
-from bothways.config import GenerateSettings, TrainSettings
-from bothways.engine.scheduler import Request
-from bothways.errors import unwrap
+from bothways.config import OWN_SAMPLES, GenerateSettings, TrainSettings
+from bothways.data.chat import Chat
+from bothways.data.conversation import Conversation
+from bothways.data.passages import SkipLog
+from bothways.data.prompts import PromptCorpus
+from bothways.data.sources import source_of
+from bothways.engine.scheduler import MOST_RUNNING, Request
+from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.candidates import seed_for
-from bothways.inference.generate import GenerationRequest, run_generations
+from bothways.inference.generate import (
+    QUESTION_TOKENS,
+    GenerationRequest,
+    TokenPrompt,
+    run_generations,
+    written_prompt,
+)
 from bothways.llm import LLM
-from bothways.report.progress import Reporter
+from bothways.report.progress import Reporter, Status
 from bothways.runs import model_contents
 
 SAMPLE_TOKENS = 128  # of one sample at least, unless it ends by itself; longer ones are slower to draw
 POOL_SHARE, SMALLEST_POOL = 0.5, 0.1  # of the weights, and in gigabytes
+ANSWERS_AT_ONCE, FIRST_ROUND = 96, 16
+FEWEST_ANSWER_TOKENS = 8
+# Near enough to greedy decoding to be what a drafter must guess, and far enough not to loop.
+ANSWER_TEMPERATURE = 0.5
+SAMPLING_SHARE = 0.12  # of a drafter's --minutes
+
+SAMPLES_SO_FAR = f"drawn{storage.UNFINISHED * 2}"  # in the run's folder
+
+Sample = dict[str, Any]  # a line of the file
 
 
-def write_samples(path: Path, settings: TrainSettings, engine: LLM, reporter: Reporter) -> None:
-    """At temperature 1, from the start of a text. What an interrupted call had drawn is kept."""
-    wanted, working = settings.corpus_tokens or 0, path.with_name(path.name + storage.UNFINISHED)
-    drawing = {"seed": settings.seed, "length": settings.length}
-    origin = digest(Fingerprint(drawing, [("the model", model_contents(settings.model))]).to_dict())
-    lines = working.read_text("utf-8").splitlines(keepends=True) if working.is_file() else []
-    lines = [line for line in lines if line.endswith("\n") and json.loads(line)["origin"] == origin]
-    drawn = sum(json.loads(line)["tokens"] for line in lines)
-    # No more than the activations will soon take.
-    engine.scheduler.limit_memory(
-        max(SMALLEST_POOL, POOL_SHARE * engine.runner.model.get_memory_footprint() / 1e9)
-    )
-    length = min(max(SAMPLE_TOKENS, settings.length), engine.window - 1)
-    sampling = GenerateSettings(temperature=1, max_tokens=length)
-    numbers, promised = count(len(lines)), drawn  # as if each sample under way will have its full length
-    under_way: dict[int, GenerationRequest] = {}
+@dataclass
+class Samples:
+    """Texts at temperature 1, each from the very start."""
 
-    def so_far() -> int:
-        return drawn + sum(len(sample.generation.tokens) for sample in list(under_way.values()))
+    engine: LLM
+    settings: TrainSettings
+    skip_log: SkipLog = field(default_factory=SkipLog)
+    under_way: list[GenerationRequest] = field(default_factory=list)  # in this round
 
-    def request(number: int) -> Request[GenerationRequest]:
-        nonlocal promised
-        sample = GenerationRequest(engine, [], sampling, seed_for(str(number), settings.seed))
-        under_way[id(sample)] = sample
+    @property
+    def length(self) -> int:
+        return min(max(SAMPLE_TOKENS, self.settings.length), self.engine.window - 1)
+
+    @property
+    def seconds(self) -> float:
+        """How long it may sample."""
+        return math.inf
+
+    @property
+    def gigabytes(self) -> float:
+        """For keys and values: no more than the activations will soon take."""
+        return max(SMALLEST_POOL, POOL_SHARE * float(self.engine.runner.model.get_memory_footprint()) / 1e9)
+
+    def origin(self) -> dict[str, Any]:
+        """What the samples depend on, beside the model."""
+        return {"seed": self.settings.seed, "length": self.settings.length}
+
+    def requests(self, first: int) -> Iterator[Request[Sample]]:
+        return map(self._text, count(first))
+
+    def write(self, path: Path, reporter: Reporter) -> float:
+        """Return the seconds that it took. What an interrupted call had drawn is kept."""
+        wanted, working = self.settings.corpus_tokens, path.with_name(SAMPLES_SO_FAR)
+        origin = digest(
+            Fingerprint(self.origin(), [("the model", model_contents(self.settings.model))]).to_dict()
+        )
+        lines = working.read_text("utf-8").splitlines(keepends=True) if working.is_file() else []
+        kept = [json.loads(line) for line in lines if line.endswith("\n")]
+        kept = [sample for sample in kept if sample["origin"] == origin]
+        drawn = sum(sample["tokens"] for sample in kept)
+        started = time.monotonic() - max((sample.get("seconds", 0) for sample in kept), default=0)
+        upcoming, written = self.requests(len(kept)), len(kept)
+
+        def next_round() -> list[Request[Sample]]:
+            """As many as the tokens and the time allow, at the pace so far."""
+            elapsed = time.monotonic() - started
+            by_time = written * (self.seconds / elapsed - 1) if written else FIRST_ROUND
+            by_tokens = math.inf if wanted is None else math.ceil((wanted - drawn) / self.length)
+            most = min(MOST_RUNNING, by_tokens, math.inf if self.seconds == math.inf else by_time)
+            return list(islice(upcoming, max(0, int(most))))
+
+        def status() -> Status:
+            so_far = drawn + sum(len(sample.generation.tokens) for sample in self.under_way)
+            return "tokens sampled", min(so_far, wanted or so_far), wanted
+
+        self.engine.scheduler.limit_memory(self.gigabytes)
+        with working.open("w", encoding="utf-8") as file, reporter.progress(status):
+            file.writelines(json.dumps(sample) + "\n" for sample in kept)
+            while requests := next_round():
+                for sample in map(unwrap, run_generations(self.engine, iter(requests), GenerateSettings())):
+                    seconds = round(time.monotonic() - started, 1)
+                    print(json.dumps(sample | {"origin": origin, "seconds": seconds}), file=file, flush=True)
+                    written += 1
+                drawn += sum(len(request.generation.tokens) + 1 for request in self.under_way)
+                self.under_way.clear()
+        for line in self.skip_log.lines():
+            reporter.say(line)
+        working.replace(path)
+        return time.monotonic() - started
+
+    def _text(self, number: int) -> Request[Sample]:
+        sample = yield from self._drawn(TokenPrompt.of_text(self.engine, []), number, 1, self.length)
+        generation = sample.generation
+        return {"text": sample.text, "ends": generation.finish == "end", "tokens": len(generation.tokens) + 1}
+
+    def _drawn(
+        self, prompt: TokenPrompt, number: int, temperature: float, most: int
+    ) -> Request[GenerationRequest]:
+        sampling = GenerateSettings(temperature=temperature, max_tokens=most, draft_slots=0)
+        sample = GenerationRequest(self.engine, prompt, sampling, seed_for(str(number), self.settings.seed))
+        self.under_way.append(sample)
         yield from sample.run()
-        promised -= length - len(sample.generation.tokens) - 1
         return sample
 
-    def requests() -> Iterator[Request[GenerationRequest]]:
-        nonlocal promised
-        while promised < wanted:
-            promised += length
-            yield request(next(numbers))
 
-    with (
-        working.open("w", encoding="utf-8") as file,
-        reporter.progress(lambda: ("tokens sampled", min(so_far(), wanted), wanted)),
-    ):
-        file.writelines(lines)
-        while drawn < wanted:
-            for sample in map(unwrap, run_generations(engine, requests(), sampling)):
-                tokens = len(sample.generation.tokens) + 1
-                row = {"text": sample.text, "ends": sample.generation.finish == "end", "tokens": tokens}
-                print(json.dumps(row | {"origin": origin}), file=file, flush=True)
-                del under_way[id(sample)]
-                drawn += tokens
-    working.replace(path)
+class Answers(Samples):
+    """A drafter's: the continuations of the user's prompts, or of prompts that the model writes too."""
+
+    def __init__(self, engine: LLM, settings: TrainSettings, chat: Chat) -> None:
+        super().__init__(engine, settings)
+        self._chat, self._corpus = chat, PromptCorpus(settings, skip_log=self.skip_log)
+        self._room = min(settings.length, engine.window - 1)
+
+    @property
+    def length(self) -> int:
+        return min(SAMPLE_TOKENS, self._room)
+
+    @property
+    def seconds(self) -> float:
+        return SAMPLING_SHARE * 60 * (self.settings.minutes or math.inf)
+
+    @property
+    def gigabytes(self) -> float:
+        runner = self.engine.runner
+        needed = ANSWERS_AT_ONCE * self._room * runner.footprint.keys_and_values * runner.dtype.itemsize
+        usual = self.engine.scheduler.pool.capacity * runner.footprint.keys_and_values * runner.dtype.itemsize
+        return max(super().gigabytes, min(needed, usual) / 1e9)
+
+    def origin(self) -> dict[str, Any]:
+        names = [name for name in self.settings.data if name != OWN_SAMPLES]
+        read_as = PromptCorpus(self.settings).of_source(*self.settings.data).settings.model_dump(mode="json")
+        return super().origin() | read_as | {"prompts": [source_of(name).contents() for name in names]}
+
+    def requests(self, first: int) -> Iterator[Request[Sample]]:
+        if self.settings.data == (OWN_SAMPLES,):
+            return map(self._own_answer, count(first))
+        prompts = islice(enumerate(self._users_prompts()), first, None)
+        return (self._answer(number, prompt) for number, prompt in prompts)
+
+    def _users_prompts(self) -> Iterator[TokenPrompt]:
+        """Each once or, if a budget will end the sampling, again and again."""
+        corpus = self._corpus
+        while True:
+            usable = 0
+            for place, prompt in corpus.prompts():
+                found = attempt(self._tokens_of, prompt)
+                if isinstance(found, BothwaysError):
+                    corpus.skip_log.add("Prompts skipped", f"{place}: {found}")
+                else:
+                    usable += 1
+                    yield found
+            if not usable:
+                raise corpus.skip_log.explaining(f"{corpus.name} has no prompt that fits", "add some")
+            if not (self.settings.corpus_tokens or self.settings.minutes):
+                return
+            corpus = PromptCorpus(self.settings)  # what it skips has been counted
+
+    def _tokens_of(self, prompt: str | Conversation) -> TokenPrompt:
+        found = TokenPrompt.of(self.engine, self._chat, prompt)
+        if len(found.tokens) + FEWEST_ANSWER_TOKENS > self._room:
+            cause = f"The prompt has {len(found.tokens):,} tokens, and a row has {self._room:,}"
+            raise BothwaysError(cause, "raise --length")
+        return found
+
+    def _own_answer(self, number: int) -> Request[Sample]:
+        seed, most = seed_for(f"prompt {number}", self.settings.seed), min(QUESTION_TOKENS, self._room // 4)
+        prompt = yield from written_prompt(self.engine, self._chat, seed, most)
+        tokens = attempt(self._tokens_of, prompt)
+        if isinstance(tokens, BothwaysError):  # broken characters take more tokens when they are read back
+            tokens = self._tokens_of(
+                "" if isinstance(prompt, str) else Conversation([{"role": "user", "content": ""}])
+            )
+        return (yield from self._answer(number, tokens))
+
+    def _answer(self, number: int, prompt: TokenPrompt) -> Request[Sample]:
+        given = len(prompt.tokens)
+        answer = yield from self._drawn(
+            prompt, number, ANSWER_TEMPERATURE, min(SAMPLE_TOKENS, self._room - given)
+        )
+        tokens = answer.generation.tokens + ([] if answer.end is None else [answer.end])
+        return {"text": answer.text, "ids": [prompt.first, *tokens], "given": given, "tokens": len(tokens)}

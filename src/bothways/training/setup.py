@@ -41,10 +41,10 @@ from bothways.report.progress import Reporter
 from bothways.runs import BASE_FOLDER, Checkpoint, RunRecord, local_copy, weights_checksum
 from bothways.tasks.registry import TaskData, task_of
 from bothways.training.distributed import Distributed
-from bothways.training.job import LOADED_MODEL, TrainJob, absolute_name
+from bothways.training.job import LOADED_MODEL, TrainJob, absolute_name, text_of
 from bothways.training.memory import CURE, activation_bytes_per_row
-from bothways.training.rows import RowLoader, is_tokenised, longest_example, tokenise
-from bothways.training.samples import write_samples
+from bothways.training.rows import SAMPLING_SECONDS, RowLoader, is_tokenised, longest_example, tokenise
+from bothways.training.samples import Answers, Samples
 
 LOADED_COPY = f"loaded{storage.UNFINISHED}"
 LIBRARIES = ("torch", "transformers", "peft", "accelerate")
@@ -88,11 +88,14 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
     def write() -> None:
         with storage.whole_folder(run.tokens_folder) as tokens:
             drawn = run.path / f"drawn{storage.UNFINISHED}"
-            if OWN_SAMPLES in settings.data:
-                write_samples(
-                    drawn, settings.replace(model=loaded.source), _sampler(loaded, settings, world), reporter
-                )
-            corpus = tokenise(tokens, settings, chat, reporter, method, drawn, job.may_cut)
+            text, spent = text_of(settings, method), {}
+            of_source = settings.replace(model=loaded.source)
+            if method.is_drafter:
+                answers = Answers(_sampler(loaded, settings, world), of_source, chat)
+                spent[SAMPLING_SECONDS] = answers.write(drawn, reporter)
+            elif OWN_SAMPLES in settings.data:
+                Samples(_sampler(loaded, settings, world), of_source).write(drawn, reporter)
+            corpus = tokenise(tokens, text, chat, reporter, method, drawn, job.may_cut) | spent
             if (
                 settings.watched_metric == VALIDATION_LOSS
                 and not RowLoader(tokens, settings, corpus).validation()
@@ -102,7 +105,7 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
                     "name some with --validation",
                 )
             run.clear()
-            if OWN_SAMPLES in settings.data:
+            if OWN_SAMPLES in text.data:
                 drawn.replace(run.samples_file)
             storage.discard(run.tokens_folder)
             RunRecord(
@@ -130,7 +133,8 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
         return TrainingSetup(model, settings, method, tokenizer, mask, write)
     from bothways.training.lora import with_adapter
 
-    return TrainingSetup(with_adapter(model, settings, mask), settings, method, tokenizer, mask, write)
+    adapted = with_adapter(model, settings, mask if method.plain.needs_mask else None)
+    return TrainingSetup(adapted, settings, method, tokenizer, mask, write)
 
 
 def _sampler(loaded: LoadedModel, settings: TrainSettings, world: Distributed) -> LLM:
@@ -153,8 +157,10 @@ def resume_run(
         if not _has_current_tokens(job, record):
             with storage.whole_folder(run.tokens_folder) as tokens:
                 chat, samples = Chat.of_run(tokenizer, record), run.samples_file
-                corpus = tokenise(tokens, settings, chat, reporter, job.method, samples, may_leave_out=True)
-                _require_same_data(job, record, corpus, reporter)
+                text = text_of(settings, job.method)
+                corpus = tokenise(tokens, text, chat, reporter, job.method, samples, may_leave_out=True)
+                _require_same_data(replace(job, settings=text), record, corpus, reporter)
+                corpus |= {key: value for key, value in record.corpus.items() if key == SAMPLING_SECONDS}
                 storage.discard(run.tokens_folder)
         replace(record, settings=settings.model_dump(), corpus=corpus).write(run.record_file)
 
@@ -272,7 +278,7 @@ def check_starting_point(name: str, config: Any, record: RunRecord | None) -> No
         raise BothwaysError("A masked model cannot be trained", "use a causal one")
     if record is not None and record.adapts_only_copies:
         raise BothwaysError(
-            f"The adapter of {name} acts on the copies alone, so no other run can build on it",
+            f"The adapter of {name} acts only on some slots, so no other run can build on it",
             "continue it with --resume, or start from its base model",
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bothways.config import TrainSettings
+from bothways.config import VALIDATION_LOSS, TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.builders import causal_layout
 from bothways.methods.base import Method, Objective
@@ -131,7 +131,9 @@ class TrainStep:
         for step, (*shares, norm) in zip(
             steps, torch.stack([one.values for one in steps]).tolist(), strict=True
         ):
-            losses = self._named(shares, step.progress)
+            loss, values = self._summed(shares, step.progress)
+            logged = [term.name for term in self.objective.terms if not term.is_held_out_measure]
+            losses = {"loss": loss} | {name: values[name] for name in logged if len(logged) > 1}
             if math.isfinite(norm):
                 losses["gradient_norm"] = norm
             elif self.world.accelerator.scaler is None:  # float16 overflows on purpose, and skips those steps
@@ -139,13 +141,15 @@ class TrainStep:
             metrics.append(losses)
         return metrics
 
-    def evaluate(self, rows: Sequence[LaidOutRow], total: int) -> float:
-        """The loss on this rank's part of `total` rows, with its terms weighted as at the start."""
+    def evaluate(self, rows: Sequence[LaidOutRow], total: int) -> dict[str, float]:
+        """The loss on `total` rows, with its terms weighted as at the start. `rows` are this rank's part."""
         micro_batches = math.ceil(total * self.micro_batches / self.settings.batch_size)
         with self.runner.inference():
             shares = self._shares(rows, micro_batches, 0.0, is_training=False)
         self._reshard()
-        return self._named(shares.tolist(), 0.0)["loss"]
+        loss, values = self._summed(shares.tolist(), 0.0)
+        measures = {term.name: values[term.name] for term in self.objective.terms if term.is_held_out_measure}
+        return {VALIDATION_LOSS: loss, **measures}
 
     def _gradients(self, rows: Sequence[LaidOutRow], progress: float) -> Tensor | None:
         """None if a lone GPU ran out of memory, and can try again with more micro-batches."""
@@ -183,11 +187,11 @@ class TrainStep:
         self.peak_memory = max(self.peak_memory, self.world.memory_in_use())
         return shares
 
-    def _named(self, shares: list[float], progress: float) -> dict[str, float]:
+    def _summed(self, shares: list[float], progress: float) -> tuple[float, dict[str, float]]:
+        """The loss and each term, over all ranks."""
         terms = self.objective.terms
         values = dict(zip((term.name for term in terms), self.world.all_reduce(shares), strict=True))
-        whole = sum(term.weight(progress) * values[term.name] for term in terms)
-        return {"loss": whole, **(values if len(values) > 1 else {})}
+        return sum(term.weight(progress) * values[term.name] for term in terms), values
 
     def _backward(self, share: Tensor) -> None:
         """Gradients are averaged over the ranks, and this is a share of a sum."""

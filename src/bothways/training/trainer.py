@@ -1,25 +1,30 @@
 """The training loop: step, log, validate and save, until the budget is spent or a signal stops it."""
 
+import gc
 import math
 import signal
 import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from bothways import storage
-from bothways.config import BUDGETS, VALIDATION_LOSS, TrainSettings
+from bothways.config import BUDGETS, FASTEST, VALIDATION_LOSS, TrainSettings
+from bothways.data.packing import Chunk
 from bothways.errors import BothwaysError, suggest
-from bothways.model.copy_adapter import restrict_to_copies
+from bothways.evaluation.drafting import speed_of_drafts
+from bothways.inference.generate import TokenPrompt
+from bothways.llm import LLM
 from bothways.model.device import allocating_for_training, matmul_rate, release_free_memory, with_gradients
+from bothways.model.gated_adapter import gate_adapter
 from bothways.options import plain
 from bothways.report.progress import Reporter, Status
 from bothways.report.text import duration
@@ -31,7 +36,7 @@ from bothways.training.distributed import Distributed
 from bothways.training.job import TrainJob, check_folder, check_sharding
 from bothways.training.metrics import ArithmeticCount, MetricsLogger
 from bothways.training.monitor import Monitor
-from bothways.training.rows import RowLoader, TrainingRow, rows_in_an_epoch
+from bothways.training.rows import SAMPLING_SECONDS, RowLoader, TrainingRow, rows_in_an_epoch
 from bothways.training.setup import LOADED_COPY, TrainingSetup, resume_run, start_run
 from bothways.training.step import TrainStep, UnreadStep
 
@@ -49,7 +54,12 @@ class Budget:
     """How long a run lasts, in steps, tokens, epochs or minutes, and its learning rate schedule."""
 
     settings: TrainSettings
-    rows: int  # in one epoch
+    corpus: Mapping[str, Any]  # as the run records it
+
+    @property
+    def seconds(self) -> float:
+        """What is left of --minutes for training."""
+        return max(1e-3, 60 * (self.settings.minutes or 0) - float(self.corpus.get(SAMPLING_SECONDS, 0)))
 
     @property
     def steps(self) -> int | None:
@@ -59,14 +69,15 @@ class Budget:
             return None
         if settings.tokens is not None:
             return math.ceil(settings.tokens / (settings.batch_size * settings.length))
-        return settings.steps or math.ceil((settings.epochs or 1) * self.rows / settings.batch_size)
+        rows = (settings.epochs or 1) * rows_in_an_epoch(self.corpus)
+        return settings.steps or math.ceil(rows / settings.batch_size)
 
     def progress(self, state: TrainState) -> float:
         """The share that will be spent half-way through the next step. At 1 there is no next step."""
         if self.steps is not None:
             return (state.step + 0.5) / self.steps
         half_step = state.step_seconds / state.step / 2 if state.step else 0.001
-        return (state.seconds + half_step) / (60 * (self.settings.minutes or 1))
+        return (state.seconds + half_step) / self.seconds
 
     def is_spent(self, state: TrainState) -> bool:
         return state.step > 0 and self.progress(state) >= 1
@@ -74,7 +85,7 @@ class Budget:
     def is_overspent(self, state: TrainState) -> bool:
         if self.steps is not None:
             return self.steps < state.step
-        return 60 * (self.settings.minutes or 0) < state.seconds
+        return self.seconds < state.seconds
 
     def is_out_of_patience(self, state: TrainState) -> bool:
         return self.settings.patience is not None and state.since_best >= self.settings.patience
@@ -134,7 +145,7 @@ class Trainer:
         self.train_step, self.rows, self.run = train_step, rows, run
         self.state, self.reporter = state, reporter
         self.settings, self.world = train_step.settings, train_step.world
-        self.budget = Budget(self.settings, len(rows))
+        self.budget = Budget(self.settings, run.record().corpus)
         self.logger = MetricsLogger(run)
         self._validation = rows.validation()
         self._monitor, self._callbacks = monitor, callbacks
@@ -269,7 +280,7 @@ class Trainer:
             "seconds": state.seconds,
         }
         if validates and self._validation:
-            entry["validation_loss"] = self._evaluate(self._validation)
+            entry |= self._evaluate(self._validation)
         if is_monitored:
             entry["monitored"] = self._monitor.measure(self.train_step.objective)
         self._interval = Interval()
@@ -295,10 +306,12 @@ class Trainer:
             stops, self._callback_error = True, error
         self._is_called_off = self.world.all_reduce([stops])[0] > 0
 
-    def _evaluate(self, rows: list[TrainingRow]) -> float:
+    def _evaluate(self, rows: list[TrainingRow]) -> dict[str, float]:
         world, train_step = self.world, self.train_step
         own = lay_out(rows[world.rank :: world.size], train_step.method, train_step.blank)
-        return self._require_finite(train_step.evaluate(own, len(rows)), self.state.step)
+        measured = train_step.evaluate(own, len(rows))
+        self._require_finite(measured[VALIDATION_LOSS], self.state.step)
+        return measured
 
     def _save(self, plots: bool) -> None:
         self._read()
@@ -336,7 +349,7 @@ class Trainer:
         loss = "no loss yet" if self._loss is None else f"loss {self._loss:.3f}"
         if steps is not None:
             return f"steps ({loss})", state.step, steps
-        seconds = round(60 * (self.settings.minutes or 0))
+        seconds = round(self.budget.seconds)
         return f"seconds (step {state.step:,}, {loss})", min(seconds, int(state.seconds)), seconds
 
 
@@ -346,7 +359,7 @@ def _is_due(step: int, every: int | None) -> bool:
 
 @with_gradients()
 def run_training(job: TrainJob, progress: bool, callbacks: Sequence[Callback] = ()) -> TrainResult:
-    world, run = Distributed(job.settings), job.run
+    world, run = Distributed(job.settings, job.method.is_drafter), job.run
     reporter = Reporter(quiet=not progress or world.rank > 0)
     check_sharding(world.is_sharded, job.method)  # the launcher may have asked for it
     with ExitStack() as stack:
@@ -382,14 +395,29 @@ def run_training(job: TrainJob, progress: bool, callbacks: Sequence[Callback] = 
         release_free_memory()
         rows = RowLoader(run.tokens_folder, setup.settings, run.record().corpus)
         Trainer(train_step, rows, run, state, reporter, monitor, callbacks).train()
+        held_out = [chunk for row in rows.validation() or rows.training(0, [0]) for chunk in row.chunks]
         world.on_rank_zero(lambda: storage.discard(run.tokens_folder))
-    return summarise_run(run, state)
+    result = summarise_run(run, state)
+    if job.method.is_drafter and world.rank == 0 and not world.is_sharded and progress:
+        del setup, monitor, train_step
+        with reporter.waiting("timing the drafter"):
+            result = replace(result, decoding=_speed_of_drafts(run, held_out, world))
+    return result
+
+
+def _speed_of_drafts(run: RunFolder, answers: list[Chunk], world: Distributed) -> dict[str, float]:
+    """With the run loaded as `generate` would load it."""
+    gc.collect()
+    engine = LLM.load(str(run.path), str(world.device), FASTEST)
+    ends = engine.chat().ends
+    prompts = [TokenPrompt(chunk.bos or 0, chunk.tokens[: chunk.prompt], ends) for chunk in answers]
+    return speed_of_drafts(engine, prompts)
 
 
 def _check_budget(job: TrainJob, state: TrainState) -> None:
     record, settings = job.run.record(), job.settings
     is_new = any(getattr(settings, name) != record.settings[name] for name in BUDGETS)
-    if is_new and Budget(settings, rows_in_an_epoch(record.corpus)).is_overspent(state):
+    if is_new and Budget(settings, record.corpus).is_overspent(state):
         raise BothwaysError(
             f"{job.run.path} is already at step {state.step:,}, after {duration(state.seconds)}",
             "give a budget for the whole run, which is more than that",
@@ -414,14 +442,14 @@ def summarise_run(run: RunFolder, state: TrainState) -> TrainResult:
         not_used_whole=record.corpus["not_used_whole"],
         best_step=state.best_step,
         best_value=state.best_value,
-        stopped_early=not Budget(settings, rows_in_an_epoch(record.corpus)).is_spent(state),
+        stopped_early=not Budget(settings, record.corpus).is_spent(state),
         history=logged,
     )
 
 
 def _train_step(setup: TrainingSetup, world: Distributed, reporter: Reporter) -> TrainStep:
     if setup.method.adapts_only_copies:
-        restrict_to_copies(setup.model)
+        gate_adapter(setup.model)
     elif setup.settings.is_adapter:
         from bothways.training.lora import speed_up
 

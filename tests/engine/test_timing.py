@@ -1,4 +1,7 @@
-from bothways.engine.fairness import SMALLEST_PASS, FairShares
+import pytest
+import torch
+
+from bothways.engine.timing import SMALLEST_PASS, STEPS_REMEMBERED, FairShares, StepTimes
 
 
 def test_a_pass_settles_at_what_fits_its_time():
@@ -16,3 +19,16 @@ def test_long_requests_share_a_pass_equally_and_give_way_to_short_ones():
     assert shares.share([5000], used=40, has_short=False) == 160
     assert shares.share([9000, 5000, 0], used=0, has_short=True) == 10
     assert shares.share([0], used=20, has_short=True) == 180
+
+
+def test_the_cost_of_a_slot_is_measured_whatever_the_machines_speed(without_the_clock):
+    times, seconds = StepTimes(torch.device("cpu")), {(1, False): 0.01, (8, True): 0.03}
+    usual = times.relative(1, 8, True)
+    for step in range(200):
+        for kind, taken in seconds.items():
+            without_the_clock(times, *kind, taken * (1 + step / 100) * (9 if step == 150 else 1))
+    assert times.relative(1, 8, True) == pytest.approx(3, rel=0.1)
+    for _ in range(STEPS_REMEMBERED):
+        without_the_clock(times, 1, False, 0.03)
+    assert times.relative(1, 8, True) == pytest.approx(usual, rel=0.15)
+    assert times.relative(64, 2, False) > 1.7

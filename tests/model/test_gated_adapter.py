@@ -111,5 +111,5 @@ def test_it_is_shared_as_an_adapter_and_never_merged(cli, trained, folder, story
     assert json.loads((shared / "bothways.json").read_text())["method"]["adapts_only_copies"]
 
     train = "train", "acgpt", "--data", story, "--out", tmp_path / "b"
-    cli(*train, "-m", run).assert_refused("copies alone", "--resume")
+    cli(*train, "-m", run).assert_refused("only on some slots", "--resume")
     cli(*train, "-m", folder, "--tuning", "full", "--set", "adapter=copies").assert_refused("needs a LoRA")
