@@ -46,7 +46,8 @@ benchmarks: .venv/installed-benchmarks
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/speed.py $(ONE_WORD)
 	$(BIN)/python benchmarks/decoding.py
-	$(BIN)/python benchmarks/lookup.py
+	$(BIN)/bothways train draft -m HuggingFaceTB/SmolLM2-135M-Instruct --minutes 30 --out "$(DATA)/made/draft" --resume
+	$(BIN)/python benchmarks/drafting.py "$(DATA)/made/draft"
 	$(BIN)/python benchmarks/shapes.py $(ONE_WORD)
 	$(BIN)/python benchmarks/batching.py $(NOVEL)
 	$(BIN)/python benchmarks/precision.py $(ONE_WORD)

@@ -8,7 +8,7 @@ The weights are a causal model's, so this measures speed alone. docs/results.md 
 from typing import Any
 
 import torch
-from measuring import MASK, cold_seconds, parser_for, posing_as, seconds, spread, warmed
+from measuring import MASK, cold_seconds, parser_for, posing_as, seconds, spread
 from transformers import AutoModelForCausalLM
 
 import bothways
@@ -39,7 +39,6 @@ def main() -> None:
     parser.add_argument(
         "--uncached-passes", type=int, default=4, help="all 128 cost the same, so some are timed"
     )
-    parser.add_argument("--static", action="store_true", help="also with the compiled step, warmed up")
     arguments = parser.parse_args()
 
     forms = {"": False, ", 32-bit weights": True}
@@ -50,7 +49,6 @@ def main() -> None:
         ]
         for form, is_wide in forms.items()
     }
-    ways = [(form, "exact") for form in forms] + [("", "static")] * arguments.static
     engine = models[""][0]._engine
     peer = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=engine.runner.model.dtype).to(
         engine.runner.device
@@ -70,7 +68,7 @@ def main() -> None:
         )
 
     def ours(lm: bothways.LanguageModel, **options: Any) -> float:
-        options["draft_slots"] = 0  # this prompt repeats itself, and lookup.py measures what that gives
+        options["draft_slots"] = 0  # this prompt repeats itself, and drafting.py measures what that gives
         lm.generate(text, max_tokens=32, **options)  # so that the weights are in the form that it uses
         return cold_seconds(lm, lambda: lm.generate(text, max_tokens=NEW_TOKENS, **options))
 
@@ -80,16 +78,15 @@ def main() -> None:
     for _ in range(arguments.rounds):
         plain = seconds(lambda: theirs(NEW_TOKENS))
         slow = seconds(lambda: uncached(peer, prompt, passes)) * NEW_TOKENS / passes
-        for form, cache in ways:
-            causal, block = (warmed(lm) if cache == "exact" else lm for lm in models[form])
-            single, parallel = ours(causal, cache=cache), ours(block, cache=cache, per_pass=PER_PASS)
+        for form, (causal, block) in models.items():
+            single, parallel = ours(causal), ours(block, per_pass=PER_PASS)
             found = {
                 "causal / generate": plain / single,
                 "blocks / generate": plain / parallel,
                 "blocks / uncached": slow / parallel,
             }
             for name, ratio in found.items():
-                ratios.setdefault(f"{name}{form}, {cache} cache", []).append(ratio)
+                ratios.setdefault(f"{name}{form}", []).append(ratio)
         print(f"generate {plain:.1f} s, uncached {slow:.0f} s", flush=True)
     for name, values in ratios.items():
         print(f"{name}: {spread(values)} times as fast")

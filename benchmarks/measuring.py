@@ -6,7 +6,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,3 +75,14 @@ def cost_of(arguments: Sequence[object]) -> tuple[float, float]:
         raise SystemExit(f"This failed: {' '.join(command)}\n{ended.stderr}")
     took, peak = map(float, ended.stderr.split()[-2:])
     return took, peak
+
+
+@contextmanager
+def served(model: str) -> Iterator[int]:
+    """Yields the port of a real `bothways serve`."""
+    command = [sys.executable, "-m", "bothways", "serve", "-m", model, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield int(next(line for line in server.stderr if "Serving" in line).split(":")[-1].split("/")[0])
+        finally:
+            server.terminate()

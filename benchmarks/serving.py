@@ -11,8 +11,6 @@ import http.client
 import json
 import re
 import statistics
-import subprocess
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +22,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from measuring import parser_for, seconds, spread
+from measuring import parser_for, seconds, served, spread
 
 from bothways import limits
 from bothways.config import DEFAULT_MODEL
@@ -156,16 +154,11 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     arguments = parser.parse_args()
     words = re.findall(r"[A-Za-z]+[,.]?", arguments.novel.read_text(encoding="utf-8"))
-    command = [sys.executable, "-m", "bothways", "serve", "-m", arguments.model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = int(next(line for line in server.stderr if "Serving" in line).split(":")[-1].split("/")[0])
-            client = Client(port, words, count(500, 37))
-            client.complete(4)
-            for name in arguments.only:
-                parts[name](client, arguments.requests)
-        finally:
-            server.terminate()
+    with served(arguments.model) as port:
+        client = Client(port, words, count(500, 37))
+        client.complete(4)
+        for name in arguments.only:
+            parts[name](client, arguments.requests)
 
 
 if __name__ == "__main__":

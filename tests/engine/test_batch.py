@@ -104,7 +104,7 @@ def test_a_search_copies_no_distribution_to_the_host(options):
 def test_only_tokens_that_predict_get_logits():
     lm, rows = endless(bothways.Causal()), []
     lm._engine.runner.model.lm_head.register_forward_hook(lambda *call: rows.append(call[2].shape[-2]))
-    [*lm.generate_many(prompts(3, 20, 30), max_tokens=2)]
+    [*lm.generate_many(prompts(3, 20, 30), max_tokens=2, draft_slots=0)]
     assert rows == [3, 3]
     lm.score(" at", context=" ".join(WORDS * 3), left_only=True)
     assert rows[2:] == [2]

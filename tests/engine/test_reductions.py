@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy import stats
 
-from bothways.engine.reductions import best_first, noise_keys, uniform_noise
+from bothways.engine.reductions import best_first, noise_keys, top_k, uniform_noise
 
 
 def noise(rows, size):
@@ -47,3 +47,11 @@ def test_tokens_come_best_first_however_far_they_are_read():
         tokens, found, negated = zip(*ranked, strict=True)
         assert sorted(tokens) == row.isfinite().nonzero()[:, 0].tolist()
         assert [*found] == row[[*tokens]].tolist() == sorted((-value for value in negated), reverse=True)
+
+
+def test_the_best_tokens_are_found_among_the_best_blocks():
+    scores = torch.randn(5, 49_152, generator=torch.Generator().manual_seed(0))
+    scores[1, 100:] = scores[2, ::2] = -torch.inf
+    scores[3, ::1536] += 10  # all of one block
+    for count in (1, 64):
+        assert all(map(torch.equal, top_k(scores, count), scores.topk(count)))

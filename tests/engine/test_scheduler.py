@@ -57,7 +57,7 @@ def alone(lm, call, rows, **options):
 
 def generation(engine, text, count=8):
     request = GenerationRequest(
-        engine, TokenPrompt.of(engine, None, text), GenerateSettings(max_tokens=count)
+        engine, TokenPrompt.of(engine, None, text), GenerateSettings(max_tokens=count, draft_slots=0)
     )
     yield from request.run()
     return request.text
@@ -217,9 +217,9 @@ def with_memory_for(lm, tokens):
 @pytest.mark.parametrize("method", [METHODS[0], METHODS[3]], ids=named)
 def test_running_out_of_memory_shrinks_the_batch_and_goes_on(method):
     lm, rows = model_of(method), texts(12)
-    expected = alone(lm, "generate", rows, max_tokens=6)
+    expected = alone(lm, "generate", rows, max_tokens=6, draft_slots=0)
     with_memory_for(lm, 30)
-    assert [*lm.generate_many(rows, max_tokens=6)] == expected
+    assert [*lm.generate_many(rows, max_tokens=6, draft_slots=0)] == expected
     assert 8 <= lm._engine.scheduler.token_budget <= 30
 
 

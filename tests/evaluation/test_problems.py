@@ -70,7 +70,7 @@ def test_short_responses_in_a_file_cut_no_answer_off(wordy, cli, tmp_path):
 
 def test_a_prompt_that_ends_in_a_space_has_the_tokens_that_it_had_in_training(wordy, monkeypatch):
     asked, begin = [], GenerationRequest.__init__
-    monkeypatch.setattr(GenerationRequest, "__init__", lambda *a: asked.append(a[2]) or begin(*a))
+    monkeypatch.setattr(GenerationRequest, "__init__", lambda *a: asked.append(a[2].tokens) or begin(*a))
     lm, row = bothways.load(wordy), {"prompt": "The dog is ", "response": "the end. #### 4"}
     assert bothways.evaluate("gsm8k", lm, data=[row]).metrics["accuracy"] == 1
     tokenizer = lm._engine.tokenizer

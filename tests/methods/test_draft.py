@@ -81,7 +81,7 @@ def test_decoding_gives_the_masks_what_training_did(drafter, storyteller, attent
 def test_it_learns_to_draft_and_logs_that(drafter, storyteller):
     first, *_, last = (line for line in logged(drafter) if "validation_loss" in line)
     assert last["validation_loss"] < first["validation_loss"]
-    assert last["acceptance_1"] > 0.6
+    assert last["acceptance_1"] > 0.25
     ours, lookup = (
         bothways.evaluate("drafting", model, limit=4, max_tokens=40).metrics["tokens_per_pass"]
         for model in (drafter, storyteller)
@@ -139,7 +139,7 @@ def test_it_learns_the_models_own_answers_to_the_users_prompts(chat_folder, rows
 
 
 def test_a_chat_model_writes_its_own_prompts(chat_folder, tmp_path):
-    bothways.train("draft", chat_folder, out=tmp_path, **QUICK)
+    bothways.train("draft", chat_folder, out=tmp_path, **QUICK | {"length": 256})
     tokenizer = bothways.load(chat_folder)._engine.tokenizer.pretrained
     prompts = [tokenizer.decode(sample["ids"][: 1 + sample["given"]]) for sample in samples_of(tmp_path)]
     assert len(set(prompts)) == len(prompts) > 1

@@ -73,7 +73,8 @@ def test_sampling_goes_on_after_an_interruption(folder, tmp_path, monkeypatch):
     begun, run = [], GenerationRequest.run
     monkeypatch.setattr(GenerationRequest, "run", lambda self: begun.append(self) or run(self))
     bothways.train("acgpt", folder, out=tmp_path / "stopped", **QUICK)
-    assert (samples(tmp_path / "stopped"), len(begun)) == (samples(tmp_path / "whole"), len(lines) - 9)
+    texts = [[sample["text"] for sample in samples(tmp_path / name)] for name in ("stopped", "whole")]
+    assert (texts[0], len(begun)) == (texts[1], len(lines) - 9)
 
 
 def test_sampling_loads_no_second_model(folder, tmp_path, monkeypatch):

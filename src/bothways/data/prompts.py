@@ -13,7 +13,7 @@ from bothways.data.rows import Row
 from bothways.errors import BothwaysError
 
 PROMPT_SHAPES: list[Shape] = [*SHAPES, ("prompt",), ("instruction",), ("question",)]
-OPENING_CHARACTERS = 200  # of a passage of running text
+OPENING_CHARACTERS = 256  # of a passage of running text
 
 
 class PromptReader(CorpusReader):
@@ -34,8 +34,8 @@ class PromptReader(CorpusReader):
 class PromptCorpus(Corpus):
     reader = PromptReader
 
-    def prompts(self) -> Iterator[tuple[str, str | Conversation]]:
-        """Each with its place. Running text gives the opening of each passage."""
+    def prompts(self, opening: int = OPENING_CHARACTERS) -> Iterator[tuple[str, str | Conversation]]:
+        """Each with its place. Running text gives about that many characters of each passage."""
         for passage in self.passages():
             if passage.conversation is not None:
                 yield passage.place, _unanswered(passage.conversation)
@@ -47,8 +47,8 @@ class PromptCorpus(Corpus):
             elif passage.prompt is not None:
                 yield passage.place, passage.prompt
             else:
-                space = BETWEEN_WORDS.search(passage.text, OPENING_CHARACTERS, 2 * OPENING_CHARACTERS)
-                yield passage.place, passage.text[: space.start() if space else 2 * OPENING_CHARACTERS]
+                space = BETWEEN_WORDS.search(passage.text, opening // 2, opening)
+                yield passage.place, passage.text[: space.start() if space else opening]
 
 
 def _unanswered(conversation: Conversation) -> Conversation:

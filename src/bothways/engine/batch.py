@@ -205,7 +205,7 @@ class ForwardBatch:
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
-    """In float32 whatever the model's precision, and never in a buffer that a graph's replay overwrites."""
-    if logits.is_cpu and logits.dtype == torch.float32 and logits.untyped_storage().nbytes() == logits.nbytes:
+    """In float32 whatever the model's precision."""
+    if logits.is_cpu and logits.dtype == torch.float32 and logits.is_contiguous():
         return torch.log_softmax(logits, -1, out=logits)  # touching fresh memory costs more than the sums
     return logits.log_softmax(-1, dtype=torch.float32)

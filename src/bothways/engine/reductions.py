@@ -13,6 +13,7 @@ from itertools import groupby
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from bothways.model.device import to_device
 from bothways.model.tokenizer import Tokenizer
 
 ROWS_IN_CACHE = 16  # on a CPU, this many distributions stay in the processor's cache between operations
-FIRST_RANKED = 64
+FIRST_RANKED, BLOCK = 64, 32
 GUESSES, NOISE_SHARE = 5, 0.7
 # Odd constants whose products scatter the bits of an integer, as signed 32-bit values.
 MIXERS = (0x21F0AAAD, 0x735A2D97, -0x61C88647)
@@ -132,7 +133,7 @@ class Guess(Reduction):
 
     def reduce(self, logprobs: Tensor, arguments: Tensor) -> Tensor:
         considered = GUESSES if self.temperature == 0 else 4 * GUESSES
-        logprobs, tokens = logprobs.topk(min(considered, logprobs.shape[1]))
+        logprobs, tokens = top_k(logprobs, considered)
         if self.temperature > 0:
             # A mask is unsure of the tokens before its own too, and this noise says nothing about those.
             noise = min(1.0, NOISE_SHARE * self.temperature) * _gumbel(uniform_noise(arguments, tokens))
@@ -193,6 +194,22 @@ def stacked(rows: Sequence[Distribution]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk` of each row.
+
+    A CPU finds the maxima of blocks far faster, and the best lie in the best blocks.
+    """
+    (rows, size), count = scores.shape, min(count, scores.shape[1])
+    if not scores.is_cpu or size % BLOCK or 8 * count * BLOCK > size:
+        values, tokens = scores.topk(count)
+        return values, tokens
+    blocks = scores.reshape(rows, BLOCK, -1)  # a block is every so many tokens
+    starts = blocks.amax(1).topk(count, sorted=False).indices
+    members = (starts[:, None] + torch.arange(0, size, size // BLOCK)[:, None]).flatten(1)
+    values, places = scores.gather(1, members).topk(count)
+    return values, members.gather(1, places)
+
+
 def best_first(scores: Tensor, *others: Tensor) -> list[Iterator[tuple[Any, ...]]]:
     """For each row, (token, score, its entry in each other matrix) by falling score, while that is finite.
 
@@ -200,13 +217,14 @@ def best_first(scores: Tensor, *others: Tensor) -> list[Iterator[tuple[Any, ...]
     """
 
     def top(rows: slice, count: int) -> Any:
-        values, tokens = scores[rows].topk(min(count, scores.shape[1]))
-        return torch.stack([tokens, values, *(one[rows].gather(1, tokens) for one in others)], 2).tolist()
+        values, tokens = top_k(scores[rows], count)
+        columns = [tokens, values, *(other[rows].gather(1, tokens) for other in others)]
+        return torch.stack(columns, 2).cpu().numpy()
 
-    def ranked(row: int, entries: list[list[float]]) -> Iterator[tuple[Any, ...]]:
+    def ranked(row: int, entries: Any) -> Iterator[tuple[Any, ...]]:
         given: set[float] = set()  # ties may come in another order each time
         while True:
-            for token, score, *rest in entries:
+            for token, score, *rest in map(np.ndarray.tolist, entries):
                 if score == -torch.inf:
                     return
                 if token not in given:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bothways.engine.reductions import Distribution, best_first, stacked
+from bothways.engine.reductions import ROWS_IN_CACHE, Distribution, best_first, stacked
 from bothways.engine.scheduler import Request, gather_pair
 from bothways.engine.trie import Node
 from bothways.inference.candidates import Candidate, Fills, Search, floor_of, log_total
@@ -44,14 +44,15 @@ class Steps:
     ) -> None:
         """`credit` only orders the steps, while `bonus` stays with them."""
         self._constraint, self.runs_on = constraint, credit is not None
-        scores = constraint.search.selector.perturbed_rows(
-            logprobs + (bonus if credit is None else bonus + credit)
-        )
+        shift = bonus if credit is None else bonus + credit
+        scores = constraint.search.selector.perturbed_rows(logprobs + shift if shift.ndim else logprobs)
         ranked = best_first(scores, logprobs, bonus.expand_as(logprobs))
         self._options = heapq.merge(*map(self._options_of, beam, ranked), key=lambda option: -option[0])
         self._next: Step | None = None
         self._has_any = False
-        self._unexamined = dict(zip(beam, logprobs.exp().sum(1).tolist(), strict=True))
+        # A CPU is slow to find that a result underflows.
+        masses = torch.cat([rows.clamp(min=-60).exp_().sum(1) for rows in logprobs.split(ROWS_IN_CACHE)])
+        self._unexamined = dict(zip(beam, masses.tolist(), strict=True))
 
     def above(self, floor: float, tries: float) -> Iterator[Step]:
         """They end with the first one below the floor."""
@@ -81,7 +82,9 @@ class Steps:
 
     def untried(self) -> list[float]:
         """The log probabilities of what has not been taken."""
-        rest = [one.node.logprob + math.log(share) for one, share in self._unexamined.items() if share > 0]
+        rest = [
+            one.node.logprob + math.log(share) for one, share in self._unexamined.items() if share > 1e-20
+        ]
         return rest if self._next is None else [*rest, self._next[2].node.logprob]
 
     @staticmethod

@@ -36,6 +36,13 @@ class Lanes:
         self._lanes: dict[Hashable, int] = {}  # of each owner
         self._is_dirty = False
 
+    def first(self, layer: Tensor, count: int, columns: int) -> Tensor:
+        """A view [count, columns, ...] of that many lanes of a layer."""
+        row = layer.stride(0)
+        return layer.as_strided(
+            (count, columns, *layer.shape[1:]), (row * self.shape[1], *layer.stride()), row
+        )
+
     def forget(self) -> None:
         """A masked column must hold finite numbers, and a failed pass may have left others."""
         self._is_dirty = True

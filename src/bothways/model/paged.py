@@ -411,7 +411,7 @@ class PagedMetadata:
         heads, width, key_heads = queries.shape[2], queries.shape[3], stored.shape[1]
         repeats = heads // key_heads
         if self._shape.in_lanes:
-            pages = stored[1:].unflatten(0, self._lanes.shape)[:count, :columns]
+            pages = self._lanes.first(stored, count, columns)
         elif first is not None:
             pages = stored[None, first : first + columns]
         else:

@@ -49,6 +49,7 @@ class StaticSteps:
         self._runner, self._pool, self._costs = runner, pool, costs
         self._sizes = step_sizes(runner.device)
         self._has_graphs = runner.device.type in GRAPH_DEVICES
+        self._pays_for_padding = runner.device.type == "cpu" and not self._has_graphs
         self.replay_error = self._obstacle()  # why steps are not replayed, or None if they are
         self.replays = 0
         # Of the last pass: its tokens if it had a fixed shape, and whether the next one like it will be as
@@ -76,7 +77,7 @@ class StaticSteps:
     def run(
         self, sequences: Sequence[PagedSequence], rows: Sequence[int], adapted: Collection[int]
     ) -> Tensor | None:
-        """The logits, which the next call overwrites. None if this batch should run as it is."""
+        """The logits, or None if this batch should run as it is."""
         self.padded, self.is_steady = 0, True
         self._forget_if_moved()
         if self._runner.mixers or not self._pool.layers or (group := self._group_of(sequences)) is None:
@@ -90,11 +91,17 @@ class StaticSteps:
             return None
         self._forget_if_moved()
         self.padded = group.sequences * group.queries
-        shape = BatchShape(self.padded, self.padded, (group,), bool(adapted), in_lanes is not None)
+        # A GPU hardly notices spare rows of logits, and would have more graphs to record.
+        logits = (
+            next(size for size in self._sizes if size >= len(rows)) if self._pays_for_padding else self.padded
+        )
+        shape = BatchShape(
+            self.padded, min(logits, self.padded), (group,), bool(adapted), in_lanes is not None
+        )
         batch = fixed_batch(in_lanes or sequences, rows, adapted, shape, self._pool.lanes.shape[1])
         self._run(shape, to_device(batch.values, self._runner.device))
         assert self._logits is not None
-        return self._logits[: len(rows)]
+        return self._logits[: len(rows)].clone()
 
     def _forget_if_moved(self) -> None:
         pool, packer = self._pool, self._runner.packer
@@ -114,9 +121,7 @@ class StaticSteps:
             sum(len(sequence.tokens) for sequence in sequences),
         )
         is_wasteful = count * queries > MOST_PADDING_ON_CPU * tokens or _is_sparse(group, sequences)
-        if count * queries > self._sizes[-1] or (
-            self._sizes is SIZES_ON_CPU and not self._has_graphs and is_wasteful
-        ):
+        if count * queries > self._sizes[-1] or (self._pays_for_padding and is_wasteful):
             return None
         return group
 

@@ -14,7 +14,7 @@ from bothways.config import OWN_SAMPLES, GenerateSettings, TrainSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
 from bothways.data.passages import SkipLog
-from bothways.data.prompts import PromptCorpus
+from bothways.data.prompts import OPENING_CHARACTERS, PromptCorpus
 from bothways.data.sources import source_of
 from bothways.engine.scheduler import MOST_RUNNING, Request
 from bothways.errors import BothwaysError, attempt, unwrap
@@ -168,7 +168,7 @@ class Answers(Samples):
         corpus = self._corpus
         while True:
             usable = 0
-            for place, prompt in corpus.prompts():
+            for place, prompt in corpus.prompts(min(OPENING_CHARACTERS, self._room // 2)):
                 found = attempt(self._tokens_of, prompt)
                 if isinstance(found, BothwaysError):
                     corpus.skip_log.add("Prompts skipped", f"{place}: {found}")

@@ -1,0 +1,218 @@
+"""Drafts beside plain decoding, transformers' prompt lookup and llama.cpp, on a chat model's answers.
+
+    python benchmarks/drafting.py runs/draft --llama-bench build/bin/llama-bench --gguf model-f16.gguf
+
+The run is one of `bothways train draft`. There are 100 prompts of four kinds, with 128 new tokens each, and
+an answer that loops is left out. Tokens a pass are counted for all of them in a batch, and the times are of
+the first few of each kind, one at a time. Build llama.cpp from source, for this processor.
+"""
+
+import inspect
+import json
+import subprocess
+import textwrap
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from measuring import cold_seconds, parser_for, seconds, spread
+from transformers import AutoModelForCausalLM
+
+import bothways
+
+TOKENS, SLOTS, PER_KIND = 128, 24, 25
+SAMPLED = {"temperature": 0.8, "seed": 0}
+LOOP_WORDS, LOOP_TIMES = 8, 3  # an answer loops if it has that many words in a row that often
+NAMES = ["Maria", "Tom", "Aiko", "Ben", "Lena", "Omar", "Priya", "Jack"]
+GOODS = ["apples", "marbles", "books", "pencils", "stamps", "cookies"]
+SUMS = [
+    "{name} has {a} {goods} and buys {b} more. How many {goods} does {name} have now?",
+    "A box holds {b} {goods}. How many {goods} are in {a} boxes?",
+    "{name} had {a} {goods} and gave {b} away. How many are left?",
+    "A train travels {a} miles each hour. How far does it go in {b} hours?",
+]
+TOPICS = """photosynthesis|a rainbow|an earthquake|inflation|a vaccine|the water cycle|a black hole|democracy|a battery
+the immune system|a volcano|gravity|evolution|a solar eclipse|the internet|a hurricane|DNA|an electric motor
+the greenhouse effect|a glacier|the stock market|a tide|lightning|fermentation|a coral reef"""
+HEROES = ["a lost dog", "an old sailor", "a shy robot", "a young witch", "a brave mouse"]
+PLACES = ["a dark forest", "a busy city", "the moon", "a small island", "a snowy village"]
+JOBS = """reverses a string|checks whether a number is prime|merges two sorted lists|counts the vowels in a word
+finds the largest item of a list|computes a factorial|removes duplicates from a list|converts Celsius to Fahrenheit
+flattens a nested list|checks for a palindrome|sums the digits of a number|does a binary search|sorts by insertion
+reads a CSV file|counts the words in a file|finds the greatest common divisor|transposes a matrix|swaps two keys
+returns the nth Fibonacci number|capitalises each word|finds the median of a list|checks for a leap year
+turns a number into binary|finds the common items of two lists|validates an email address"""
+SOURCE = inspect.getsource(textwrap.shorten) + "\n"
+EDIT = f"{SOURCE}# The same function, with `text` renamed to `line`:\n\ndef shorten(line"
+
+
+def all_prompts() -> dict[str, list[str]]:
+    rng = Random(0)
+    numbers = ({"a": rng.randint(12, 90), "b": rng.randint(2, 11)} for _ in range(PER_KIND))
+    topics, jobs = (text.replace("\n", "|").split("|") for text in (TOPICS, JOBS))
+    return {
+        "sums": [
+            rng.choice(SUMS).format(name=rng.choice(NAMES), goods=rng.choice(GOODS), **pair)
+            for pair in numbers
+        ],
+        "questions": [f"What is {topic}, and why does it matter?" for topic in topics],
+        "stories": [f"Write a story about {hero} in {place}." for hero in HEROES for place in PLACES],
+        "code": [f"Write a Python function that {job}." for job in jobs],
+    }
+
+
+def loops(text: str) -> bool:
+    words = text.split()
+    runs = [tuple(words[at : at + LOOP_WORDS]) for at in range(len(words) - LOOP_WORDS + 1)]
+    return any(runs.count(run) >= LOOP_TIMES for run in runs)
+
+
+def per_pass(results: list[bothways.GenerateResult]) -> float:
+    return sum(result.tokens + (result.finish == "end") for result in results) / sum(
+        r.passes for r in results
+    )
+
+
+def count_passes(
+    lm: bothways.LanguageModel, prompts: dict[str, list[str]], **options: Any
+) -> dict[str, list[str]]:
+    """Returns the prompts whose answers do not loop."""
+    kept, everything, different = {}, [], 0
+    for kind, texts in prompts.items():
+        answer = partial(lm.generate_many, texts, chat=True, max_tokens=TOKENS, **options)
+        plain, drafted = (list(answer(draft_slots=slots)) for slots in (0, SLOTS))
+        different += sum(ours.text != theirs.text for ours, theirs in zip(drafted, plain, strict=True))
+        results = [result for result in drafted if not loops(result.text)]
+        kept[kind], everything = [result.input for result in results], everything + results
+        print(f"  {kind}: {per_pass(results):.2f} tokens a pass, on {len(results)} answers", flush=True)
+    print(
+        f"{options or 'greedy'}: {per_pass(everything):.2f} tokens a pass; {different} texts differ",
+        flush=True,
+    )
+    return kept
+
+
+def timed(lm: bothways.LanguageModel, prompts: list[str], **options: Any) -> tuple[float, int]:
+    results: list[bothways.GenerateResult] = []
+    took = cold_seconds(
+        lm, lambda: results.extend(lm.generate_many(prompts, **{"max_tokens": TOKENS} | options))
+    )
+    return took, sum(result.tokens for result in results)
+
+
+def speedups(lm: bothways.LanguageModel, batches: list[list[str]], **options: Any) -> list[float]:
+    """Plain decoding goes first for every other batch, so that a drifting machine favours neither."""
+    ratios = []
+    for number, batch in enumerate(batches):
+        order = (0, None) if number % 2 else (None, 0)
+        times = {slots: timed(lm, batch, draft_slots=slots, **options)[0] for slots in order}
+        ratios.append(times[0] / times[None])
+    return ratios
+
+
+def with_lookup(lm: bothways.LanguageModel, base: str) -> Callable[[str], float]:
+    """The seconds of transformers' `generate`."""
+    peer = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    tokenizer = lm._engine.tokenizer.pretrained
+
+    def run(prompt: str) -> float:
+        given = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+        options = {"max_new_tokens": TOKENS, "do_sample": False, "prompt_lookup_num_tokens": 10}
+        return seconds(partial(peer.generate, **given, **options))
+
+    return run
+
+
+def llama_cpp_speed(program: Path, gguf: Path) -> float:
+    """Tokens a second, for a prompt as long as ours and its answer, counting the time of both."""
+    command = [program, "-m", gguf, "-t", torch.get_num_threads(), "-p", 0, "-n", 0, "-pg", f"40,{TOKENS}"]
+    printed = subprocess.run(
+        [*map(str, command), "-r", "1", "-o", "json"], capture_output=True, check=True
+    ).stdout
+    return float(TOKENS / json.loads(printed)[0]["avg_ns"] * 1e9)
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("run")
+    parser.add_argument("--per-kind", type=int, default=PER_KIND)
+    parser.add_argument("--timed", type=int, default=3, help="prompts of each kind")
+    parts = ("passes", "sampled", "clock", "peers", "worst")
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--llama-bench", type=Path)
+    parser.add_argument("--gguf", type=Path, help="the run's base, with 16-bit weights")
+    arguments = parser.parse_args()
+    lm, prompts = (
+        bothways.load(arguments.run),
+        {k: texts[: arguments.per_kind] for k, texts in all_prompts().items()},
+    )
+    base = str(lm._engine.record.base)
+    if "sampled" in arguments.only:
+        count_passes(lm, prompts, **SAMPLED)
+    if "passes" in arguments.only:
+        prompts = count_passes(lm, prompts)
+    if not {"clock", "peers", "worst"}.intersection(arguments.only):
+        return
+
+    lm._engine.runner.warm_up()
+    speedups(lm, [[f"Describe {topic}."] for topic in ("a lake", "a sorting program", "rain")], chat=True)
+    if "clock" in arguments.only:
+        ratios = []
+        for kind, texts in prompts.items():
+            usable = [
+                text
+                for text in texts[: arguments.timed]
+                if not loops(lm.generate(text, chat=True, max_tokens=TOKENS).text)
+            ]
+            ratios += (found := speedups(lm, [[text] for text in usable], chat=True))
+            print(f"  {kind}: {spread(found)} times as fast as plain decoding", flush=True)
+        print(f"greedy: {spread(ratios)} times as fast as plain decoding")
+        found = speedups(lm, [texts[:1] for texts in prompts.values()], chat=True, **SAMPLED)
+        print(f"{SAMPLED}: {spread(found)} times as fast as plain decoding", flush=True)
+    if "peers" in arguments.only:
+        peer, beside = with_lookup(lm, base), dict[str, list[float]]()
+        for text in (
+            texts[1] for kind, texts in prompts.items() if kind != "sums"
+        ):  # whose answers are short
+            (plain, tokens), (drafted, _) = (
+                timed(lm, [text], chat=True, draft_slots=slots) for slots in (0, None)
+            )
+            found = {"drafts / transformers with lookup": peer(text) / drafted}
+            if arguments.llama_bench:
+                theirs = llama_cpp_speed(arguments.llama_bench, arguments.gguf)
+                found |= {
+                    "plain / llama.cpp": tokens / plain / theirs,
+                    "drafts / llama.cpp": tokens / drafted / theirs,
+                }
+                print(
+                    f"  tokens a second: plain {tokens / plain:.0f}, drafts {tokens / drafted:.0f}, llama.cpp {theirs:.0f}"
+                )
+            for name, ratio in found.items():
+                beside.setdefault(name, []).append(ratio)
+        for name, values in beside.items():
+            print(f"{name}: {spread(values)}", flush=True)
+    if "worst" in arguments.only:
+        worst_cases(lm, base, [text for texts in all_prompts().values() for text in texts[:16]])
+
+
+def worst_cases(lm: bothways.LanguageModel, base: str, prompts: list[str]) -> None:
+    print(f"a batch of 64: {spread(speedups(lm, [prompts] * 4, chat=True, max_tokens=24))}", flush=True)
+    stock, untrained = bothways.load(base), bothways.load(lm.name)
+    for name, weight in untrained._engine.runner.model.named_parameters():
+        if "lora_B" in name:
+            weight.data.zero_()
+    for model in (stock, untrained):
+        model._engine.runner.warm_up()
+        speedups(model, [prompts[16:17]], chat=True)
+    stories = [[text] for text in prompts[32:38]]
+    print(f"an untrained drafter, on stories: {spread(speedups(untrained, stories, chat=True))}", flush=True)
+    print(f"a stock model, on a function again: {spread(speedups(stock, [[EDIT]] * 4)[1:])}")
+
+
+if __name__ == "__main__":
+    main()
