@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import bothways
 from bothways.config import DEFAULT_MODEL
+from bothways.methods.base import Causal
 from bothways.methods.block import Block
-from bothways.methods.causal import Causal
 
 PROMPT_TOKENS, NEW_TOKENS, BLOCK, PER_PASS = 64, 128, 8, 4
 

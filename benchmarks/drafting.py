@@ -34,17 +34,20 @@ SUMS = [
     "{name} had {a} {goods} and gave {b} away. How many are left?",
     "A train travels {a} miles each hour. How far does it go in {b} hours?",
 ]
-TOPICS = """photosynthesis|a rainbow|an earthquake|inflation|a vaccine|the water cycle|a black hole|democracy|a battery
-the immune system|a volcano|gravity|evolution|a solar eclipse|the internet|a hurricane|DNA|an electric motor
-the greenhouse effect|a glacier|the stock market|a tide|lightning|fermentation|a coral reef"""
+TOPICS = """photosynthesis|a rainbow|an earthquake|inflation|a vaccine|the water cycle|a black hole
+democracy|a battery|the immune system|a volcano|gravity|evolution|a solar eclipse|the internet
+a hurricane|DNA|an electric motor|the greenhouse effect|a glacier|the stock market|a tide
+lightning|fermentation|a coral reef"""
 HEROES = ["a lost dog", "an old sailor", "a shy robot", "a young witch", "a brave mouse"]
 PLACES = ["a dark forest", "a busy city", "the moon", "a small island", "a snowy village"]
-JOBS = """reverses a string|checks whether a number is prime|merges two sorted lists|counts the vowels in a word
-finds the largest item of a list|computes a factorial|removes duplicates from a list|converts Celsius to Fahrenheit
-flattens a nested list|checks for a palindrome|sums the digits of a number|does a binary search|sorts by insertion
-reads a CSV file|counts the words in a file|finds the greatest common divisor|transposes a matrix|swaps two keys
-returns the nth Fibonacci number|capitalises each word|finds the median of a list|checks for a leap year
-turns a number into binary|finds the common items of two lists|validates an email address"""
+JOBS = """reverses a string|checks whether a number is prime|merges two sorted lists
+counts the vowels in a word|finds the largest item of a list|computes a factorial
+removes duplicates from a list|converts Celsius to Fahrenheit|flattens a nested list
+checks for a palindrome|sums the digits of a number|does a binary search|sorts by insertion
+reads a CSV file|counts the words in a file|finds the greatest common divisor
+transposes a matrix|swaps two keys|returns the nth Fibonacci number|capitalises each word
+finds the median of a list|checks for a leap year|turns a number into binary
+finds the common items of two lists|validates an email address"""
 SOURCE = inspect.getsource(textwrap.shorten) + "\n"
 EDIT = f"{SOURCE}# The same function, with `text` renamed to `line`:\n\ndef shorten(line"
 
@@ -189,9 +192,7 @@ def main() -> None:
                     "plain / llama.cpp": tokens / plain / theirs,
                     "drafts / llama.cpp": tokens / drafted / theirs,
                 }
-                print(
-                    f"  tokens a second: plain {tokens / plain:.0f}, drafts {tokens / drafted:.0f}, llama.cpp {theirs:.0f}"
-                )
+                print(f"  plain {tokens / plain:.0f}, drafts {tokens / drafted:.0f}, llama.cpp {theirs:.0f}")
             for name, ratio in found.items():
                 beside.setdefault(name, []).append(ratio)
         for name, values in beside.items():

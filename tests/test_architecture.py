@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import bothways
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 
 SOURCE, TESTS = Path(bothways.__file__).parent, Path(__file__).parent
 MODULES = {
@@ -16,9 +16,9 @@ MODULES = {
     for path in sorted(SOURCE.rglob("*.py"))
     if path.name != "__init__.py"
 }
-KINDS = {base for kind in BUILT_IN for base in kind.__mro__ if issubclass(base, bothways.Method)}
+KINDS = {base for kind in built_in_methods() for base in kind.__mro__ if issubclass(base, bothways.Method)}
 KINDS -= {bothways.Method}
-PAPERS = sorted({f"methods/{kind.__module__.rpartition('.')[2]}.py" for kind in KINDS})
+PAPERS = sorted({f"methods/{kind.__module__.rpartition('.')[2]}.py" for kind in KINDS} - {"methods/base.py"})
 
 
 def imported(tree):
@@ -28,9 +28,9 @@ def imported(tree):
 
 def branches_on_a_method(tree):
     """Whether it imports the class of a particular method, or compares a method's name with a literal."""
-    literal = re.compile("|".join(repr(kind.name) for kind in BUILT_IN))
+    literal = re.compile("|".join(repr(kind.name) for kind in built_in_methods()))
     comparisons = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Compare | ast.Match))
-    return bool(imported(tree) & {kind.__name__ for kind in KINDS}) or any(
+    return bool(imported(tree) & {kind.__name__ for kind in KINDS} - {"methods/base.py"}) or any(
         literal.search(text) and re.search(r"method|trained_by|\bname\b", text) for text in comparisons
     )
 
@@ -70,7 +70,10 @@ def test_no_two_classes_share_a_name():
 def test_each_test_file_in_a_package_is_named_after_a_module():
     files = (path for path in TESTS.glob("*/test_*.py") if path.parent.name != "stored")
     names = {f"{path.parent.name}/{path.name.removeprefix('test_')}" for path in files}
-    assert names - MODULES.keys() == {"server/page.py"}  # the playground is JavaScript
+    modules = {
+        re.sub(r"(_[a-z]+)?\.py", ".py", name) for name in names - MODULES.keys()
+    }  # it may add a topic
+    assert modules - MODULES.keys() == {"server/page.py"}  # the playground is JavaScript
 
 
 def test_the_public_names_resolve():

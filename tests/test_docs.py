@@ -7,7 +7,7 @@ from pathlib import Path
 import command_reference
 import pytest
 
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 
 HOME = Path(__file__).parents[1]
 PAGES = [HOME / "README.md", HOME / "benchmarks/README.md", *sorted((HOME / "docs").rglob("*.md"))]
@@ -41,7 +41,7 @@ def test_the_command_reference_is_current():
     assert command_reference.PAGE.read_text(encoding="utf-8") == command_reference.page()
 
 
-@pytest.mark.parametrize("kind", BUILT_IN, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", built_in_methods(), ids=lambda kind: kind.name)
 def test_a_methods_page_names_each_of_its_settings(kind):
     page = (HOME / f"docs/methods/{kind.name}.md").read_text(encoding="utf-8").replace("-", "_")
     borrowed = {"shift", "complementary", "least_masked", "most_masked", "end_fill", "block_size"}

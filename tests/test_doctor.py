@@ -3,7 +3,7 @@ import torch
 
 import bothways
 from bothways import doctor
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 from bothways.model import attention, tiles
 from bothways.model.paged import PagedSequence
 
@@ -16,7 +16,7 @@ def quick(monkeypatch):
 
 
 def only(monkeypatch, *kinds):
-    monkeypatch.setattr(doctor, "BUILT_IN", kinds)
+    monkeypatch.setattr(doctor, "built_in_methods", lambda: kinds)
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_every_method_passes_on_this_machines_device(cli):
     [report] = done.records
     assert (done.status, report["failures"]) == (0, [])
     assert {name: [*uses] for name, uses in report["differences"].items()} == {
-        kind.name: ["train", "fill", "score", "generate", "long"] for kind in BUILT_IN
+        kind.name: ["train", "fill", "score", "generate", "long"] for kind in built_in_methods()
     }
     assert [speed["batch"] for speed in report["speeds"]] == [1, 64]
 

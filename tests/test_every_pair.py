@@ -11,7 +11,7 @@ from running_server import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bothways
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 
 TEXT, PROMPT, ORDER = "The dog barked.", "The dog", "task:order:small:none:1@test"
 
@@ -144,7 +144,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("use", CHECKS)
-@pytest.mark.parametrize("method", [kind.name for kind in BUILT_IN])
+@pytest.mark.parametrize("method", [kind.name for kind in built_in_methods()])
 def test_the_pair_does_what_the_docs_say(method, use, run_of, story, tmp_path):
     run = run_of(method)
     CHECKS[use](

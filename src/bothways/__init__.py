@@ -29,12 +29,11 @@ if TYPE_CHECKING:
     from bothways.layout.core import Layout
     from bothways.layout.sparse import Ranges, SparseGuide
     from bothways.methods.acgpt import ACGPT, ConditionalMethod, PaperCopies
-    from bothways.methods.base import Method
+    from bothways.methods.base import Causal, Method
     from bothways.methods.batch import Batch, Example
     from bothways.methods.block import Block, BlockSampler, block_layout
     from bothways.methods.c2dlm import C2DLM, Reattention
     from bothways.methods.calr import CaLR, Revision
-    from bothways.methods.causal import Causal
     from bothways.methods.diffusion import CanvasSampler, Denoising, DenoisingLoss, Diffusion, masked_layout
     from bothways.methods.draft import Draft
     from bothways.methods.greenshell import (
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
         GreenShell,
         Renormalised,
         RenormalisedLayers,
+        ShellLayout,
         ShellSampler,
     )
     from bothways.methods.guided import Guided
@@ -94,7 +94,7 @@ __all__ = [  # noqa: RUF022
     "ACGPT", "ConditionalMethod", "PaperCopies", "Block", "BlockSampler", "block_layout", "C2DLM",
     "Reattention", "CaLR", "Revision", "Causal", "CanvasSampler", "Denoising", "DenoisingLoss", "Diffusion",
     "masked_layout", "Alignment", "Entropy", "FieldEnergy", "GreenShell", "Renormalised",
-    "RenormalisedLayers", "ShellSampler", "Guided", "MLM", "Sigma", "Draft",
+    "RenormalisedLayers", "ShellLayout", "ShellSampler", "Guided", "MLM", "Sigma", "Draft",
     # The parts that a method is made of
     "Method", "Batch", "Example", "CrossEntropy", "LayerTerm", "Term", "CausalSampler", "DecodeStep",
     "Generation", "Prediction", "QuerySampler", "Sampler", "Layout", "AnchoredCopies", "causal_layout",
@@ -106,7 +106,7 @@ __all__ = [  # noqa: RUF022
 # it is first used, from the first of these modules that has it.
 _MODULES = (
     *("errors", "config", "results", "graphs.graph", "layout.core", "layout.builders", "model.runner"),
-    *(f"methods.{name}" for name in ("batch", "losses", "sampler", "base", "causal", "acgpt", "sigma")),
+    *(f"methods.{name}" for name in ("batch", "losses", "sampler", "base", "acgpt", "sigma")),
     *(f"methods.{name}" for name in ("diffusion", "mlm", "block", "greenshell", "guided", "c2dlm", "calr")),
     "methods.draft",
     "api",

@@ -34,8 +34,8 @@ from bothways.config import (
 from bothways.data.annotate import annotate_corpus
 from bothways.data.conversation import Conversation, is_message_list, read_prompt
 from bothways.data.files import InputFile
-from bothways.data.rows import find_column
-from bothways.data.sources import data_argument, frame_rows, is_data_frame
+from bothways.data.rows import find_column, frame_rows, is_data_frame
+from bothways.data.sources import data_argument
 from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.evaluation.attention import attention_map
 from bothways.evaluation.perturbation import measure_perturbation

@@ -28,9 +28,8 @@ OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 SERVER_KEY_VARIABLE = "BOTHWAYS_API_KEY"
 TEACHER_URL = re.compile(r"https?://(?:[^/@\s]*@)?(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?(?:/\S*)?")
 
-# The default learning rate of each size of model that starts from random weights, and of each kind of tuning.
+# The sizes of model that start from random weights, each with its default learning rate.
 FRESH_RATES = {"tiny": 4e-3, "small": 2e-3, "150m": 6e-4}
-PRETRAINED_RATES = {"lora": 2e-3, "qlora": 2e-4, "full": 3e-5}
 
 # The words in the names of metrics of which less is better.
 LOSSES = re.compile(
@@ -489,10 +488,7 @@ class TrainSettings(DataSettings):
             )
         if self.best_by not in (None, VALIDATION_LOSS) and not self.monitor:
             raise BothwaysError(f"Nothing measures {self.best_by}", "name its task with --monitor")
-        # These defaults depend on the model. They are resolved here, so that a run stores their values.
-        tuning = self.tuning or ("full" if self.is_fresh else "lora")
-        vars(self).update(tuning=tuning, lr=self.lr or FRESH_RATES.get(self.model, PRETRAINED_RATES[tuning]))
-        if not self.is_adapter and (self.lora_alpha or self.lora_dropout or self.target_modules):
+        if self.tuning == "full" and (self.lora_alpha or self.lora_dropout or self.target_modules):
             raise BothwaysError("Full tuning has no adapters", "drop the LoRA options, or use --tuning lora")
 
     @property

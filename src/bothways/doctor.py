@@ -34,7 +34,7 @@ from bothways.layout.core import Layout
 from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.methods.batch import Batch
-from bothways.methods.registry import BUILT_IN, method_from_record
+from bothways.methods.registry import built_in_methods, method_from_record
 from bothways.methods.sampler import DecodeStep
 from bothways.model.attention import LONGEST_DENSE
 from bothways.model.device import choose_device, choose_dtype
@@ -66,14 +66,15 @@ LONG_ROW = LONGEST_DENSE + 20
 def examine(settings: DoctorSettings, reporter: Reporter) -> DoctorResult:
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.dtype, device)
+    kinds = built_in_methods()
     differences: dict[str, dict[str, float | None]] = {}
     failures, machine, speeds = [], _machine(device, dtype), list[dict[str, float]]()
     with (
         TemporaryDirectory() as folder,
-        reporter.progress(lambda: ("methods", len(differences), len(BUILT_IN))),
+        reporter.progress(lambda: ("methods", len(differences), len(kinds))),
     ):
         bench = Bench(Path(folder), device, dtype)
-        for kind in BUILT_IN:
+        for kind in kinds:
             checks, found = MethodChecks(bench, kind), dict[str, float | None]()
             for use in USES:
                 try:

@@ -16,7 +16,7 @@ from bothways.errors import BothwaysError, attempt
 from bothways.fingerprint import digest
 from bothways.storage import read_versioned, write_json
 
-COPIES_KEY = "adapts_only_copies"
+RECORDED_TRAITS = ("adapts_only_copies", "is_drafter")  # they must be known without the method's code
 RUN_FORMAT = 3
 RUN_FILE = "run.json"
 SAMPLES_FILE = "samples.jsonl"
@@ -42,7 +42,7 @@ RUN_FILES = ("metrics.jsonl", "loss.png", SAMPLES_FILE)
 class RunRecord:
     """The contents of run.json: all that is needed to open the run or to repeat it."""
 
-    method: dict[str, Any]  # name, settings, used_as, and COPIES_KEY if that is true
+    method: dict[str, Any]  # name, settings, used_as, and those of RECORDED_TRAITS that are true
     settings: dict[str, Any]
     base: str | None  # a hub name or an absolute path; None for a model that began from random weights
     base_from_run: str | None  # that path from the run folder, in case the two move together
@@ -82,7 +82,11 @@ class RunRecord:
 
     @property
     def adapts_only_copies(self) -> bool:
-        return self.is_adapter and self.method.get(COPIES_KEY, False) is True
+        return self.is_adapter and self.method.get("adapts_only_copies") is True
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.method.get("is_drafter") is True
 
     def find_base(self, run: Path) -> str:
         if (run / BASE_FOLDER).is_dir():

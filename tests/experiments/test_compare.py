@@ -24,7 +24,7 @@ batch_size = 2
 corpus_tokens = 500
 [eval]
 limit = 2
-[methods.causal]
+[methods.base]
 [methods."<i>ours$_$"]
 method = "acgpt"
 [size.full.sweeps]

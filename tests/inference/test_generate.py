@@ -22,9 +22,9 @@ from bothways.data.packing import Chunk
 from bothways.evaluation.likelihood import TeacherForcedRequest
 from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.llm import LLM
+from bothways.methods.base import Causal
 from bothways.methods.block import Block
 from bothways.methods.calr import tokens_to_revise
-from bothways.methods.causal import Causal
 from bothways.methods.diffusion import Diffusion
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma

@@ -19,7 +19,7 @@ from bothways import (
     causal_layout,
     masked_layout,
 )
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -75,7 +75,7 @@ def test_ranges_may_come_in_any_order_overlap_or_be_empty():
     assert torch.equal(ranges.counts, inside.any(0).sum(1))
 
 
-@pytest.mark.parametrize("kind", BUILT_IN)
+@pytest.mark.parametrize("kind", built_in_methods())
 def test_no_method_builds_a_dense_matrix(kind, monkeypatch):
     monkeypatch.delattr(Ranges, "dense")
     monkeypatch.delattr("bothways.SparseGuide.dense")

@@ -9,9 +9,9 @@ from families import tiny_model
 from reference import conditional_logprobs
 
 from bothways.methods.acgpt import ACGPT
+from bothways.methods.base import Causal
 from bothways.methods.batch import Example
 from bothways.methods.block import Block
-from bothways.methods.causal import Causal
 from bothways.methods.diffusion import Denoising, Diffusion
 from bothways.methods.mlm import MLM
 from bothways.methods.sigma import Sigma

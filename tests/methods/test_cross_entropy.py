@@ -6,7 +6,7 @@ from families import FOLLOW_LAYOUTS, tiny_model
 
 from bothways import Batch, Causal, Example, Graph, GreenShell, ModelRunner
 from bothways.methods.base import Objective
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 
 CHUNK = 3
 EXAMPLE = Example(range(2, 26), 3, 0, 1, graph=Graph([(0, 2), (5, 20)], [(0, 1)]))
@@ -41,7 +41,7 @@ def check_against_whole_logits(model, method):
 
 
 @pytest.mark.parametrize(
-    "method", [*(kind() for kind in BUILT_IN), *PER_LAYER], ids=lambda method: method.name
+    "method", [*(kind() for kind in built_in_methods()), *PER_LAYER], ids=lambda method: method.name
 )
 @pytest.mark.parametrize("is_training", [True, False])
 def test_every_method_holds_one_chunk_of_logits(method, is_training):

@@ -11,7 +11,7 @@ from tiny_tokenizers import byte_level
 
 import bothways
 from bothways.config import AnnotateSettings, FillSettings, GenerateSettings, ScoreSettings, TrainSettings
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 from bothways.server.app import application
 
 # The members of these classes that docs/new-method.md describes.
@@ -74,7 +74,7 @@ def surface():
         yield from (f"{kind.__name__.replace('Settings', 'Options')}: {name}" for name in kind.names())
     yield from (f"AnnotateSettings: {name}" for name in AnnotateSettings.options())
     yield from (f"TrainSettings: {name}" for name in TrainSettings.names())
-    for kind in BUILT_IN:
+    for kind in built_in_methods():
         yield from (f"{kind.name}: {name}" for name in kind.setting_names())
 
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 import bothways
-from bothways.methods.registry import BUILT_IN
+from bothways.methods.registry import built_in_methods
 from bothways.model.runner import ModelRunner
 from bothways.training.metrics import ArithmeticCount
 from bothways.training.trainer import Trainer
@@ -129,7 +129,7 @@ class DeviceReads(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("method", [kind.name for kind in BUILT_IN])
+@pytest.mark.parametrize("method", [kind.name for kind in built_in_methods()])
 def test_the_device_is_read_only_on_a_logged_step(method, folder, tmp_path, monkeypatch):
     reads, step, counts = DeviceReads(), Trainer._step, []
 

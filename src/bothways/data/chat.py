@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bothways.data.conversation import ROLES, Conversation, Message
-from bothways.data.passages import Passage
 from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt, first_line, suggest
-from bothways.graphs.graph import Graph
 from bothways.runs import RunRecord
 
 if TYPE_CHECKING:
+    from bothways.data.passages import Passage
+    from bothways.graphs.graph import Graph
     from bothways.model.tokenizer import Encoding, Tokenizer
 
 # For a model that has no template of its own.
@@ -45,24 +45,24 @@ class Turn:
     prompt: int
     end: int | None = None  # the token that ends it, if that takes the place of EOS
     left_out: tuple[str, ...] = ()  # what the template ignored, since the answer before
-    graph: Graph | None = None
+    graph: "Graph | None" = None
     is_as_prompted: bool = True  # whether it begins with the template's generation prompt
 
 
-def prompt_and_response(tokenizer: "Tokenizer", passage: Passage) -> tuple[list[int], list[int]]:
+def prompt_and_response(tokenizer: "Tokenizer", passage: "Passage") -> tuple[list[int], list[int]]:
     """With no template. The response ends with the end-of-text token."""
     prompt = passage.prompt or ""
     return split_tokens(tokenizer, prompt, separator(prompt, passage.text) + passage.text, tokenizer.eos)
 
 
-def given_text(tokenizer: "Tokenizer", passage: Passage) -> str:
+def given_text(tokenizer: "Tokenizer", passage: "Passage") -> str:
     """The prompt without any end of it, such as a space, that shares a token with the response."""
     prompt = passage.prompt or ""
     encoding = tokenizer.encode(prompt + separator(prompt, passage.text) + passage.text)
     return prompt[: max((end for end in encoding.ends if end <= len(prompt)), default=0)]
 
 
-def graph_on_tokens(tokenizer: "Tokenizer", passage: Passage) -> Graph | None:
+def graph_on_tokens(tokenizer: "Tokenizer", passage: "Passage") -> "Graph | None":
     if passage.graph is None or passage.prompt is None:
         return None
     prompt, between = passage.prompt, separator(passage.prompt, passage.text)
@@ -172,7 +172,7 @@ class Chat:
         text = self.render(Conversation([{"role": "user", "content": PROBE}]), False)
         return self._encoded(text.partition(PROBE)[0].rstrip(" "), {}).tokens or [self.tokenizer.bos]
 
-    def turns(self, passage: Passage) -> Iterator[Turn]:
+    def turns(self, passage: "Passage") -> Iterator[Turn]:
         """Each answer as the last message, which is how the model meets it when it generates."""
         assert passage.conversation is not None
         (masked, restore), since = self._masked(passage.conversation), 0
@@ -296,7 +296,7 @@ class Chat:
         return re.sub("BOS|EOS", lambda found: bos if found[0] == "BOS" else eos, PLAIN_TEMPLATE)
 
 
-def _graph_in(graph: Graph, conversation: Conversation, text: str, encoding: "Encoding") -> Graph | None:
+def _graph_in(graph: "Graph", conversation: Conversation, text: str, encoding: "Encoding") -> "Graph | None":
     """From offsets in the passage to tokens after the first. None if the template rewrote a concept."""
     contents = [message["content"] for message in conversation.messages]
     shifts, origin, end = [], len("\n".join(contents[:-1])) + len(contents[-1]), len(text)

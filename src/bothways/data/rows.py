@@ -137,3 +137,19 @@ def check_columns(source: str, wanted: Iterable[str], names: Sequence[str]) -> N
 def _json_type(value: Any) -> str:
     kinds = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
     return kinds.get(type(value), "a number")
+
+
+def is_data_frame(value: object) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "iloc")
+
+
+def frame_rows(frame: Any, columns: Sequence[str]) -> Iterator[Row]:
+    """A missing value becomes None. The levels of a named index become columns."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    names = [*map(str, frame.columns)]
+    check_columns("The DataFrame", columns, names)
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise BothwaysError(f"The DataFrame has two columns named {repeated[0]!r}", "rename one")
+    cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+    return numbered(dict(zip(names, row, strict=True)) for row in cells)

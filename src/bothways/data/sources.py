@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from bothways import hub, storage
 from bothways.config import IN_PYTHON, DataName, InMemory
 from bothways.data.conversation import is_message_list
 from bothways.data.files import FORMATS, InputFile, extension, open_rows, without_padding
-from bothways.data.rows import Row, check_columns, numbered
+from bothways.data.rows import Row, frame_rows, is_data_frame, numbered
 from bothways.errors import BothwaysError, attempt, first_line
 from bothways.fingerprint import digest
 from bothways.tasks.registry import TASK_PREFIX, TaskData
@@ -176,22 +176,6 @@ def read_tables(
     for path in paths:
         with open_rows(InputFile(str(path), columns)) as source:
             yield from ((f"{path.name} {row.place}", attempt(read, row)) for row in source.rows)
-
-
-def is_data_frame(value: object) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "iloc")
-
-
-def frame_rows(frame: Any, columns: Sequence[str]) -> Iterator[Row]:
-    """A missing value becomes None. The levels of a named index become columns."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    names = [*map(str, frame.columns)]
-    check_columns("The DataFrame", columns, names)
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise BothwaysError(f"The DataFrame has two columns named {repeated[0]!r}", "rename one")
-    cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
-    return numbered(dict(zip(names, row, strict=True)) for row in cells)
 
 
 def _is_saved_data_set(folder: Path) -> bool:

@@ -9,9 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from bothways.data.packing import Chunk
 from bothways.engine.scheduler import MOST_RUNNING, Handle, Request, Scheduler
 from bothways.engine.trie import PlainTrie, QueryTrie, TokenTrie
 from bothways.errors import BothwaysError
@@ -24,6 +23,9 @@ from bothways.model.cpu import Packing
 from bothways.model.masked import MaskedRunner
 from bothways.model.runner import ModelRunner
 from bothways.model.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from bothways.data.packing import Chunk
 
 T = TypeVar("T")
 
@@ -119,6 +121,6 @@ def blank_example(tokenizer: Tokenizer, mask: int | None) -> Example:
     return Example([], 0, tokenizer.bos, NO_TARGET if mask is None else mask, tokenizer.eos)
 
 
-def example_of(chunk: Chunk, blank: Example) -> Example:
+def example_of(chunk: "Chunk", blank: Example) -> Example:
     own = {name: value for name, value in vars(chunk).items() if name != "opens" and value is not None}
     return replace(blank, **own)

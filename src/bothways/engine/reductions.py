@@ -4,7 +4,9 @@ A distribution is as large as the vocabulary, so it stays on the device. A reduc
 numbers there, for all the requests that ask the same thing at once, and only those numbers reach the host.
 """
 
+import hashlib
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -153,6 +155,13 @@ def _banned(tokenizer: Tokenizer, special: frozenset[int], size: int, device: to
     pieces = tokenizer.token_bytes + [b""] * (size - tokenizer.size)
     allowed = (piece or token in special for token, piece in enumerate(pieces))
     return to_device([0.0 if is_allowed else -torch.inf for is_allowed in allowed], device, torch.float32)
+
+
+def seed_for(text: str, seed: int | None) -> int:
+    """A seed for each text, so that it gets the same samples alone as in a file."""
+    if seed is None:
+        return secrets.randbits(63)
+    return int.from_bytes(hashlib.sha256(f"{seed}:{text}".encode()).digest()[:7])
 
 
 def noise_keys(rng: Random) -> tuple[int, int]:

@@ -35,7 +35,7 @@ class DraftingTask:
             given = [prompt for _, prompt in islice(corpus.prompts(), count)]
 
         def measure(engine: "LLM", reporter: Reporter) -> Measurement:
-            from bothways.inference.candidates import seed_for
+            from bothways.engine.reductions import seed_for
             from bothways.inference.generate import TokenPrompt, written_prompt
 
             chat, settings = engine.chat(reading), GenerateSettings(max_tokens=max_tokens, draft_slots=SLOTS)

@@ -31,9 +31,7 @@ class KnownSource:
 
 def has_learnt(record: RunRecord | None, origin: Path | None, settings: DataSettings) -> bool:
     """Whether that run, or one that it began from, was trained on any of what those settings read."""
-    records = [
-        one for one in _lineage(record, origin) if "data" in one.settings and one.method["used_as"] != "draft"
-    ]
+    records = [one for one in _lineage(record, origin) if "data" in one.settings and not one.is_drafter]
     if not records:
         return False
     measured = [KnownSource(source.name, source.opening()) for source in Corpus(settings).sources]

@@ -62,7 +62,7 @@ def spectrum_engine(
     import torch
 
     from bothways.llm import LLM
-    from bothways.methods.registry import kind_of, method_record, prepare_model
+    from bothways.methods.registry import adapted_to, kind_of, method_record, prepare_model
     from bothways.model.device import choose_device
     from bothways.model.fresh import SIZES, fresh_model, fresh_tokenizer
     from bothways.model.load import LoadedModel, load_model
@@ -82,7 +82,8 @@ def spectrum_engine(
         loaded = load_model(str(Path(model).expanduser()), place, torch.float32)
     record = loaded.record
     if method is not None:
-        method, mask = prepare_model(loaded, method, is_pretrained=not is_fresh)
+        method = adapted_to(method, not is_fresh, record, chosen=method.setting_names())
+        mask = prepare_model(loaded, method)
         record = replace(
             record or RunRecord.of_untrained(length), method=method_record(method), mask_token=mask
         )

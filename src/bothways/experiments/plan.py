@@ -16,7 +16,7 @@ from bothways.experiments.recipe import Recipe, Table, check_tasks
 from bothways.options import refuse_unknown, underscored
 from bothways.runs import RunRecord, stored_record
 from bothways.tasks.registry import TASKS, held_out, task_of
-from bothways.training.job import absolute, absolute_name, configured, overridden
+from bothways.training.job import Facts, absolute_name, overridden, resolve
 
 AS_GIVEN = "as given"  # the variation that no sweep has changed
 SET_BY_THE_RECIPE = ("data", "seed", "part")
@@ -143,7 +143,7 @@ def _entry(
     shared, swept = ({k: v for k, v in table.items() if k in takes} for table in (recipe.train, change))
     values = overridden(shared | own, swept)
     values |= {"data": corpus, "seed": seed, "part": "all" if test else "train"}
-    method, settings = configured(kind.name, values, {}), absolute(TrainSettings.picked_from(values))
+    method, settings = resolve(kind.name, values, Facts())
 
     settings = settings.replace(monitor=tuple(suited(settings.monitor, corpus)))
 

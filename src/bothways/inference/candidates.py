@@ -4,9 +4,7 @@ A candidate is a text with its gaps filled so far, retokenised as a whole, so th
 on the tokens that first proposed it.
 """
 
-import hashlib
 import math
-import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
@@ -69,13 +67,6 @@ class Selector:
         assert self._rng is not None
         best = max(weights)
         return self._rng.choices(range(len(weights)), [math.exp(one - best) for one in weights], k=count)
-
-
-def seed_for(text: str, seed: int | None) -> int:
-    """A seed for each text, so that it gets the same samples alone as in a file."""
-    if seed is None:
-        return secrets.randbits(63)
-    return int.from_bytes(hashlib.sha256(f"{seed}:{text}".encode()).digest()[:7])
 
 
 def floor_of(weights: Collection[float], margin: float, least: int) -> float:

@@ -46,8 +46,10 @@ class ConditionalDecoder:
         self._engine, self._rng = engine, rng
         self._blank = [token if index in given else 0 for index, token in enumerate(tokens)]
         self._given, self._holes = sorted(given), sorted(holes)
-        copies, known = method.cached_copies, {index: tokens[index] for index in self._given}
-        self._trie = None if copies is None else ConditionalTrie(engine.tokenizer.bos, known, copies)
+        self._trie: ConditionalTrie | None = None
+        if method.queries_by_copies:
+            known = {index: tokens[index] for index in self._given}
+            self._trie = ConditionalTrie(engine.tokenizer.bos, known, method.copy_layout)
 
     def in_method_order(self) -> "ConditionalDecoder":
         """Decode in the method's own order. It may not be left to right, so the bytes are unconstrained."""

@@ -8,11 +8,12 @@ from dataclasses import replace
 from itertools import repeat, tee
 
 from bothways.config import FillSettings
+from bothways.engine.reductions import seed_for
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
 from bothways.inference.boundaries import Boundary
-from bothways.inference.candidates import Fills, Search, Selector, log_total, seed_for
+from bothways.inference.candidates import Fills, Search, Selector, log_total
 from bothways.inference.conditional import NOT_CONDITIONAL, fast_fill
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, group_gaps, nothing_fits
 from bothways.inference.gaps import Template, by_whole_words, split_fills

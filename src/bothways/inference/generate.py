@@ -14,12 +14,11 @@ from bothways.config import GenerateSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
 from bothways.engine.layouts import PendingGradient
-from bothways.engine.reductions import Draw, Guess, Read, Steer, noise_keys
+from bothways.engine.reductions import Draw, Guess, Read, Steer, noise_keys, seed_for
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.sequence import CachedSequence, DraftingSequence, ExactSequence, StaleSequence
 from bothways.engine.timing import Acceptance
 from bothways.errors import BothwaysError
-from bothways.inference.candidates import seed_for
 from bothways.inference.drafts import Drafter, Node
 from bothways.inference.steering import Steering
 from bothways.llm import LLM

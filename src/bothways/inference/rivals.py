@@ -14,9 +14,10 @@ from typing import TypeVar
 from bothways import limits
 from bothways.config import FillSettings
 from bothways.engine.queries import token_logprobs
+from bothways.engine.reductions import seed_for
 from bothways.engine.scheduler import Request, gather
 from bothways.inference.boundaries import Boundary, first_token
-from bothways.inference.candidates import Search, Selector, seed_for
+from bothways.inference.candidates import Search, Selector
 from bothways.inference.context import LOCAL_CONTEXT, LeftContext, around, beginning
 from bothways.inference.gaps import Gap, Template, character_gap, nonspace_gap, word_gap
 from bothways.inference.masked import masked_fill

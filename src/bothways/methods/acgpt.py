@@ -27,9 +27,8 @@ from bothways.errors import BothwaysError
 from bothways.layout.builders import AnchoredCopies
 from bothways.layout.core import Layout
 from bothways.layout.sparse import Ranges
-from bothways.methods.base import Method
+from bothways.methods.base import Causal, Method
 from bothways.methods.batch import Example
-from bothways.methods.causal import Causal
 
 MOST_GIVEN = 0.6
 GAP_TOKENS = 1, 8
@@ -132,6 +131,7 @@ class ConditionalMethod(Method):
 @dataclass(frozen=True)
 class ACGPT(ConditionalMethod):
     name = "acgpt"
+    takes_several_turns = True
 
     layout: Literal["anchored", "paper"] = "anchored"
     # Whether an example that gives nothing of its response still has copies of its prompt.
@@ -152,12 +152,6 @@ class ACGPT(ConditionalMethod):
     @property
     def adapts_only_copies(self) -> bool:
         return self.adapter == "copies"
-
-    @property
-    def takes_several_turns(self) -> bool:
-        return all(
-            getattr(type(self), part) is getattr(ACGPT, part) for part in ("layouts", "sample_query", "query")
-        )
 
     @property
     def sees_ahead(self) -> bool:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from bothways.config import TrainSettings
 from bothways.errors import BothwaysError
-from bothways.layout.builders import AnchoredCopies
+from bothways.layout.builders import AnchoredCopies, causal_layout
 from bothways.layout.core import Layout
 from bothways.methods.batch import Batch, Example
-from bothways.methods.losses import CrossEntropy, GradientCut, LayerTerm, Term
+from bothways.methods.losses import CrossEntropy, LayerTerm, Term
 from bothways.methods.sampler import CausalSampler, QuerySampler, Sampler
 from bothways.model.runner import ModelRunner
 from bothways.options import validated
@@ -24,60 +24,58 @@ from bothways.options import validated
 METHODS: dict[str, type["Method"]] = {}  # by name; defining a subclass with a name adds it
 
 
-@dataclass(frozen=True)
-class Method(ABC):
-    """A way to train and use a model: its layouts, its loss terms and its sampler.
+# A class that rewrites one of these hooks loses the trait that describes it, unless it declares that again.
+DESCRIBED_HOOKS = {
+    "takes_several_turns": ("layouts", "sample_query", "query"),
+    "queries_by_copies": ("query",),
+}
 
-    Subclass it as a frozen dataclass with a `name`. Its fields are its settings, which each run stores, and
-    pydantic checks them against their annotations. docs/new-method.md has two worked examples.
+
+class Traits:
+    """Facts about a method, as data.
+
+    One that depends on a setting is a property, which is why it is `Any`.
     """
 
-    name: ClassVar[str]
     needs_mask: ClassVar[bool] = False
     needs_graphs: ClassVar[bool] = False
-    stays_causal: ClassVar[bool] = True  # whether plain causal attention still predicts the next token
+    is_drafter: ClassVar[bool] = False  # it learns the model's own answers, and its errors cost only time
+    takes_several_turns: Any = False  # `layouts` heeds `Example.unpredicted`, so it can take a conversation
+    overhang: Any = 0  # its layouts may reach this many positions past an example's end
+    adapts_only_copies: Any = False  # its LoRA adapter acts on the `Layout.adapted` slots alone
+    gradient_cut: Any = "none"  # or the gradient stops before the "head", or between all "layers"
+    is_one_graph: Any = True  # a step is one backward pass through the model's own forward, as DDP assumes
+    trains_head: Any = True  # if no term does, perplexity says nothing of the run
+
+    stays_causal: ClassVar[bool] = True  # plain causal attention still predicts the next token
     has_exact_likelihood: ClassVar[bool] = True  # if not, perplexity comes from `likelihood_bound`
-    # If so, `compare` sets other methods' use of the future against this one's plain prediction.
-    is_left_to_right_baseline: ClassVar[bool] = False
-    # If so, it trains on the model's own continuations of the data, and its errors cost only time.
-    is_drafter: ClassVar[bool] = False
+    queries_by_copies: ClassVar[bool] = (
+        True  # `query` follows `copy_layout`, so a KV cache can keep the copies
+    )
+    is_left_to_right_baseline: ClassVar[bool] = False  # `compare` sets others' use of the future against it
+
+    @property
+    def unties_head(self) -> bool:
+        """A tied head would carry its gradient past a cut, to the first layer's input."""
+        return bool(self.gradient_cut != "none")
+
+    @property
+    def can_shard(self) -> bool:
+        """Whether all ranks make the same passes and take no second derivative, as FSDP needs."""
+        return bool(self.is_one_graph)
+
+
+class TrainingHooks(Traits):
+    """What the trainer may ask of a method, beside its layouts."""
+
+    name: ClassVar[str]
     # Its defaults for random weights and running text. They apply together, if the user gives none of them.
     from_scratch: ClassVar[Mapping[str, Any]] = {}
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        if "name" in vars(cls):
-            METHODS[cls.name] = cls
-
-    def __post_init__(self) -> None:
-        annotations = get_type_hints(type(self), include_extras=True)
-        for name in self.setting_names():
-            object.__setattr__(self, name, validated(name, getattr(self, name), annotations[name]))
-
-    @classmethod
-    def setting_names(cls) -> list[str]:
-        return [setting.name for setting in fields(cls)]
-
-    @classmethod
-    def picked_from(cls, values: Mapping[str, Any]) -> Self:
-        """Build it from those of the values that it has a setting for."""
-        return cls(**{name: values[name] for name in cls.setting_names() if name in values})
-
-    # Training
-
-    @abstractmethod
-    def layouts(self, example: Example, chance: Random) -> list[Layout]:
-        """The layouts to train on. Draw all randomness from the rng `chance`, or resuming is not exact."""
-
-    @classmethod
-    def on_own_samples(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Its defaults for a run without data, given the user's settings. If it has none, it needs data."""
-        return {}
 
     def terms(self) -> list[Term]:
         return [CrossEntropy()]
 
-    def check(self, settings: TrainSettings) -> None:  # noqa: B027 (most methods suit any settings)
+    def check(self, settings: TrainSettings) -> None:
         """Raise BothwaysError for training settings that the method cannot work with."""
 
     def check_model(self, runner: ModelRunner) -> None:
@@ -89,64 +87,26 @@ class Method(ABC):
                 "use `train causal`, or a model that has some attention layers",
             )
 
-    def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
-        """Resolve any setting that depends on the model. If that model is a run, `base` is its method."""
-        return self
+    @classmethod
+    def on_own_samples(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Its defaults for a run without data, given the user's settings. If it has none, it needs data."""
+        return {}
 
     def inherited_settings(self, base: "Method") -> dict[str, Any]:
         """The settings that keep the attention of a run of that method. The user's own take priority."""
         return {}
 
+    def starting_from(self, is_pretrained: bool, base: "Method | None") -> Self:
+        """Resolve any setting that depends on the model. If that model is a run, `base` is its method."""
+        return self
+
     def inherited_shift(self, is_pretrained: bool, base: "Method | None") -> bool:
         """Whether to keep a logit shift. A causal model has one, and converts faster if it keeps it."""
         return is_pretrained if base is None or base.make_sampler().is_causal else base.make_sampler().shift
 
-    @property
-    def takes_several_turns(self) -> bool:
-        """Whether `layouts` heeds `Example.unpredicted`, so that an example can be a conversation."""
-        return False
 
-    @property
-    def overhang(self) -> int:
-        """How many positions past an example's end its layouts may reach."""
-        return 0
-
-    @property
-    def adapts_only_copies(self) -> bool:
-        """Whether its LoRA adapter acts on `Layout.adapted` slots, and on no others."""
-        return False
-
-    @property
-    def gradient_cut(self) -> GradientCut:
-        """Where the gradient stops: nowhere, before the head, or between all layers."""
-        return "none"
-
-    @property
-    def unties_head(self) -> bool:
-        """A tied head would carry its gradient past a cut, to the first layer's input."""
-        return self.gradient_cut != "none"
-
-    @property
-    def is_one_graph(self) -> bool:
-        """Whether a step is one backward pass through the model's own forward, as DDP assumes."""
-        return True
-
-    @property
-    def can_shard(self) -> bool:
-        """Whether all ranks make the same passes and take no second derivative, as FSDP needs."""
-        return self.is_one_graph
-
-    @property
-    def trains_head(self) -> bool:
-        """Whether any term trains the output head. If none does, perplexity says nothing of the run."""
-        return True
-
-    # Using a trained model
-
-    @property
-    def plain(self) -> "Method":
-        """The method that this one only adds loss terms to. Its runs are used as that method's are."""
-        return self
+class InferenceHooks(Traits):
+    """How a trained model is used. The defaults suit any model that stays causal."""
 
     def make_sampler(self) -> Sampler:
         return CausalSampler() if self.stays_causal else QuerySampler()
@@ -171,11 +131,6 @@ class Method(ABC):
         """How the default `query` lets the text attend to those copies."""
         return AnchoredCopies()
 
-    @property
-    def cached_copies(self) -> AnchoredCopies | None:
-        """The same, if `query` is the default one, so that the copies can stay in a KV cache."""
-        return self.copy_layout if type(self).query is Method.query else None
-
     def arranged(self, indices: Collection[int], chance: Random) -> list[int]:
         """The order in which it reads or predicts a set of tokens."""
         return sorted(indices)
@@ -186,7 +141,66 @@ class Method(ABC):
 
     def likelihood_bound(self, example: Example, rng: Random) -> Layout:
         """A layout whose log probability is one draw of a lower bound on the response's."""
-        raise NotImplementedError(f"{self.name} has no exact likelihood, so it must define likelihood_bound")
+        raise NotImplementedError("a method with no exact likelihood must define likelihood_bound")
+
+
+@dataclass(frozen=True)
+class Method(TrainingHooks, InferenceHooks, ABC):
+    """A way to train and use a model. A new one is a frozen dataclass that writes three things:
+
+    1. its `name`;
+    2. its settings, as fields, which each run stores and pydantic checks;
+    3. its `layouts`.
+
+    Everything else has a default: its `Traits`, `TrainingHooks` and `InferenceHooks`. docs/new-method.md has
+    two worked examples.
+    """
+
+    @abstractmethod
+    def layouts(self, example: Example, chance: Random) -> list[Layout]:
+        """The layouts to train on. Draw all randomness from the rng `chance`, or resuming is not exact."""
+
+    @property
+    def plain(self) -> "Method":
+        """The method that this one only adds loss terms to. Its runs are used as that method's are."""
+        return self
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "name" in vars(cls):
+            is_built_in = cls.__module__.startswith(__package__)  # which may be imported after a plug-in
+            METHODS[cls.name] = METHODS.get(cls.name, cls) if is_built_in else cls
+        for trait, hooks in DESCRIBED_HOOKS.items():
+            nearest = next(base for base in cls.__mro__ if vars(base).keys() & {trait, *hooks})
+            if trait not in vars(nearest) and nearest is not InferenceHooks:
+                setattr(cls, trait, False)
+
+    def __post_init__(self) -> None:
+        annotations = get_type_hints(type(self), include_extras=True)
+        for name in self.setting_names():
+            object.__setattr__(self, name, validated(name, getattr(self, name), annotations[name]))
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [setting.name for setting in fields(cls)]
+
+    @classmethod
+    def picked_from(cls, values: Mapping[str, Any]) -> Self:
+        """Build it from those of the values that it has a setting for."""
+        return cls(**{name: values[name] for name in cls.setting_names() if name in values})
+
+
+@dataclass(frozen=True)
+class Causal(Method):
+    """Ordinary next-token training: the baseline of every other method, and how a stock model is used."""
+
+    name = "causal"
+    is_left_to_right_baseline = True
+    takes_several_turns = True
+
+    def layouts(self, example: Example, chance: Random) -> list[Layout]:
+        whole = causal_layout(example.tokens, example.bos)
+        return [whole.with_predictions(torch.tensor(example.predicted, dtype=torch.long)).trimmed()]
 
 
 class Objective:

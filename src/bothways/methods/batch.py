@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from bothways.graphs.graph import Graph
 from bothways.layout.core import NO_TARGET, Layout, packed_slots
 from bothways.methods.cross_entropy import (
     chunked_cross_entropy,
@@ -24,6 +24,9 @@ from bothways.model.hooks import HiddenStateHook, hook_hidden_states
 from bothways.model.kernels import AttentionInputs
 from bothways.model.runner import ModelRunner
 
+if TYPE_CHECKING:
+    from bothways.graphs.graph import Graph
+
 
 @dataclass(frozen=True)
 class Example:
@@ -34,7 +37,7 @@ class Example:
     bos: int
     mask: int = NO_TARGET  # a real token only for a method that sets `needs_mask`
     eos: int = NO_TARGET  # a text that ends here, and is not merely cut, has this as its last token
-    graph: Graph | None = None  # over the tokens, for a method that sets `needs_graphs`
+    graph: "Graph | None" = None  # over the tokens, for a method that sets `needs_graphs`
     # A conversation's later prompts, as [start, end), for a method that sets `takes_several_turns`.
     unpredicted: Sequence[tuple[int, int]] = ()
 

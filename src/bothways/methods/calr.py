@@ -39,6 +39,7 @@ TINY = 1e-30
 @dataclass(frozen=True)
 class CaLR(Guided):
     name = "calr"
+    is_one_graph = False
 
     revision_weight: NonNegativeFloat = 1.0
     first_order: bool = False
@@ -49,10 +50,6 @@ class CaLR(Guided):
     cg_steps: Annotated[int, Field(ge=0, le=1000)] = 3
     reverse_weight: NonNegativeFloat = 2.0  # w on the slots that the effect itself causes
     depth: NonNegativeInt = 0  # the layer whose output is z, where 0 is the embeddings
-
-    @property
-    def is_one_graph(self) -> bool:
-        return False
 
     @property
     def can_shard(self) -> bool:

@@ -27,7 +27,9 @@ from bothways.methods.base import Method
 from bothways.methods.batch import Batch, Example
 from bothways.methods.greenshell import FieldEnergy, GreenShell, ShellLayout
 from bothways.methods.losses import Term
-from bothways.methods.sampler import CausalSampler, MaskAttention, Sampler
+from bothways.methods.sampler import CausalSampler, Sampler
+
+MaskAttention = Literal["block", "causal", "alone"]
 
 TEACHER_TOKENS = 16  # the base model's likeliest, which stand for its whole distribution
 
@@ -94,6 +96,8 @@ class UnadaptedCopies(AnchoredCopies):
 class Draft(Method):
     name = "draft"
     is_drafter = True
+    adapts_only_copies = True
+    can_shard = True
 
     masks: Annotated[int, Field(ge=1, le=16)] = 3
     # What a mask sees of its anchor's other masks: all, as in block diffusion, the earlier ones, or none.
@@ -125,10 +129,6 @@ class Draft(Method):
         return self
 
     @property
-    def adapts_only_copies(self) -> bool:
-        return True
-
-    @property
     def copy_layout(self) -> AnchoredCopies:
         return UnadaptedCopies()
 
@@ -139,10 +139,6 @@ class Draft(Method):
     @property
     def is_one_graph(self) -> bool:
         return self.field == "none"
-
-    @property
-    def can_shard(self) -> bool:
-        return True
 
     def layouts(self, example: Example, chance: Random) -> list[Layout]:
         return [draft_layout(example, self.masks, self.attention, self.decay)]

@@ -16,10 +16,9 @@ from bothways.errors import BothwaysError
 from bothways.graphs.graph import Graph
 from bothways.layout.core import Layout
 from bothways.layout.sparse import SparseGuide
-from bothways.methods.base import Method
+from bothways.methods.base import Causal, Method
 from bothways.methods.batch import Example
 from bothways.methods.block import Block
-from bothways.methods.causal import Causal
 from bothways.methods.diffusion import Diffusion
 from bothways.methods.losses import Term
 
@@ -57,7 +56,7 @@ class Guided(Method):
 
     @property
     def takes_several_turns(self) -> bool:
-        return type(self).layouts is Guided.layouts and self.plain.takes_several_turns
+        return bool(self.plain.takes_several_turns)
 
     def inherited_settings(self, base: Method) -> dict[str, Any]:
         blocks = Block().inherited_settings(base)

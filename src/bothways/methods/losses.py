@@ -1,14 +1,12 @@
 """The terms that a loss is the sum of. They share one forward pass."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from bothways.methods.batch import Batch
 from bothways.model.runner import ModelRunner
-
-GradientCut = Literal["none", "head", "layers"]
 
 
 class Term(ABC):

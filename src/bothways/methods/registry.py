@@ -2,47 +2,62 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 from bothways import migrations
 from bothways.errors import BothwaysError, suggest
-from bothways.methods.acgpt import ACGPT
-from bothways.methods.base import METHODS, Method
-from bothways.methods.block import Block
-from bothways.methods.c2dlm import C2DLM
-from bothways.methods.calr import CaLR
-from bothways.methods.causal import Causal
-from bothways.methods.diffusion import Diffusion
-from bothways.methods.draft import Draft
-from bothways.methods.greenshell import GreenShell
-from bothways.methods.mlm import MLM
-from bothways.methods.sigma import Sigma
+from bothways.methods.base import METHODS, Causal, InferenceHooks, Method
 from bothways.model.hooks import untie_head
 from bothways.model.load import LoadedModel
 from bothways.model.tokenizer import claim_mask_token
-from bothways.runs import COPIES_KEY, RunRecord
+from bothways.runs import RECORDED_TRAITS, RunRecord
 
-BUILT_IN = (Causal, ACGPT, Sigma, MLM, Diffusion, Block, GreenShell, C2DLM, CaLR, Draft)
+# Each is imported when it is first named, since a stock model needs none of them.
+BUILT_IN = {
+    "causal": "base.Causal",
+    "acgpt": "acgpt.ACGPT",
+    "sigma": "sigma.Sigma",
+    "mlm": "mlm.MLM",
+    "diffusion": "diffusion.Diffusion",
+    "block": "block.Block",
+    "greenshell": "greenshell.GreenShell",
+    "c2dlm": "c2dlm.C2DLM",
+    "calr": "calr.CaLR",
+    "draft": "draft.Draft",
+}
 STOCK_METHOD = Causal()  # how a model with no run record is used
 DRAFT_MASK = "_"
 PLUGIN_HINT = "load the file that defines it with `bothways --plugin FILE ...`"
 # A method that inherits all of these from a built-in one differs from it only in training.
 USED_AFTER_TRAINING = (
-    *("plain", "stays_causal", "sees_ahead", "make_sampler", "query", "copy_layout", "arranged"),
-    *("has_exact_likelihood", "likelihood", "likelihood_bound", "denoising_layout", "noise_groups"),
+    *(name for name in vars(InferenceHooks) if not name.startswith("_")),
+    *("plain", "stays_causal", "has_exact_likelihood", "denoising_layout", "noise_groups"),
 )
 
 
+def built_in(name: str) -> type[Method]:
+    module, kind = BUILT_IN[name].split(".")
+    return cast("type[Method]", getattr(import_module(f"bothways.methods.{module}"), kind))
+
+
+def built_in_methods() -> list[type[Method]]:
+    return list(map(built_in, BUILT_IN))
+
+
 def known_method(name: str) -> type[Method] | None:
+    if name in BUILT_IN:
+        built_in(name)
     return METHODS.get(name)
 
 
 def find_method(name: str) -> type[Method]:
-    if name not in METHODS:
+    kind, names = known_method(name), BUILT_IN | METHODS
+    if kind is None:
         raise BothwaysError(
-            f"Unknown method {name!r}{suggest(name, METHODS)}", f"use {', '.join(METHODS)}, or {PLUGIN_HINT}"
+            f"Unknown method {name!r}{suggest(name, names)}", f"use {', '.join(names)}, or {PLUGIN_HINT}"
         )
-    return METHODS[name]
+    return kind
 
 
 def kind_of(method: str | Method) -> type[Method]:
@@ -51,7 +66,7 @@ def kind_of(method: str | Method) -> type[Method]:
         return find_method(method)
     if not (isinstance(method, Method) and hasattr(method, "name")):
         raise BothwaysError(f"{method!r} is not a method", "give a name, or an instance of a named Method")
-    if known_method(method.name) in BUILT_IN and type(method) not in BUILT_IN:
+    if method.name in BUILT_IN and known_method(method.name) is built_in(method.name) is not type(method):
         raise BothwaysError(
             f"{type(method).__name__} would be stored as {method.name}", "give the subclass a name of its own"
         )
@@ -64,9 +79,9 @@ def method_record(method: Method) -> dict[str, Any]:
     def is_used_as(known: type[Method]) -> bool:
         return all(getattr(type(method), at, None) is getattr(known, at, None) for at in USED_AFTER_TRAINING)
 
-    used_as = next((known.name for known in BUILT_IN if is_used_as(known)), None)
+    used_as = next((known.name for known in built_in_methods() if is_used_as(known)), None)
     record = {"name": method.name, "settings": asdict(method), "used_as": used_as}
-    return record | ({COPIES_KEY: True} if method.adapts_only_copies else {})
+    return record | {trait: True for trait in RECORDED_TRAITS if getattr(method, trait)}
 
 
 def method_from_record(record: dict[str, Any]) -> Method:
@@ -78,14 +93,17 @@ def method_from_record(record: dict[str, Any]) -> Method:
     return kind.picked_from(record["settings"])
 
 
-def with_inherited(method: Method, base: RunRecord | None, chosen: Collection[str]) -> Method:
-    """With the settings that keep its base's attention, unless the user chose another kind."""
-    inherited = {} if base is None else method.inherited_settings(method_from_record(base.method).plain)
+def adapted_to(
+    method: Method, is_pretrained: bool, record: RunRecord | None, chosen: Collection[str]
+) -> Method:
+    """With the settings that keep the attention of the run that it starts from, unless the user chose others."""
+    base = None if record is None else method_from_record(record.method).plain
+    inherited = {} if base is None else method.inherited_settings(base)
     for name, value in inherited.items():
         if name in chosen and getattr(method, name) != value:
             break
         method = replace(method, **{name: value})
-    return method
+    return method.starting_from(is_pretrained, base)
 
 
 def attention_change(method: Method, base: RunRecord | None) -> str | None:
@@ -101,22 +119,16 @@ def _attention(method: Method) -> str:
     sampler = method.make_sampler()
     if sampler.block_size > 1:
         return f"{sampler.name} of {sampler.block_size}"
-    return (
-        "causal attention"
-        if method.stays_causal
-        else "full attention"
-        if sampler.is_bidirectional
-        else sampler.name
-    )
+    if method.stays_causal:
+        return "causal attention"
+    return "full attention" if sampler.is_bidirectional else sampler.name
 
 
-def prepare_model(loaded: LoadedModel, method: Method, is_pretrained: bool) -> tuple[Method, int | None]:
-    """Change the model in place as the method needs. Return the resolved method, and its mask token."""
-    base = None if loaded.record is None else method_from_record(loaded.record.method).plain
-    method = method.starting_from(is_pretrained, base)
+def prepare_model(loaded: LoadedModel, method: Method) -> int | None:
+    """Change the model in place as the method needs, and return its mask token."""
     mask = claim_mask_token(loaded.model, loaded.tokenizer) if method.plain.needs_mask else None
     if method.is_drafter:  # a new token would change the base model's logits, and the adapter can make any do
         mask = loaded.tokenizer.encode(DRAFT_MASK, add_special_tokens=False)[-1]
     if method.unties_head:
         untie_head(loaded.model)
-    return method, mask
+    return mask

@@ -22,8 +22,6 @@ UNSUPPORTED = {
     "revise": ("Only a diffusion or block model can decode a token again", "drop --revise"),
 }
 
-MaskAttention = Literal["block", "causal", "alone"]
-
 
 @dataclass
 class Generation:
@@ -144,7 +142,7 @@ class CausalSampler(Sampler):
     options: ClassVar[tuple[str, ...]] = ("draft_slots",)
 
     masks: int = 0  # how many a drafter's adapter was trained to have after a token
-    mask_attention: MaskAttention = "causal"
+    mask_attention: Literal["block", "causal", "alone"] = "causal"
 
     def decode(self, generation: Generation, window: range) -> Iterator[DecodeStep]:
         cached = 0

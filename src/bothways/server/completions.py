@@ -13,10 +13,9 @@ from torch import Tensor
 
 from bothways import limits
 from bothways.config import FillSettings, GenerateSettings
-from bothways.engine.reductions import Read, Reduction, best_first, stacked
+from bothways.engine.reductions import Read, Reduction, best_first, seed_for, stacked
 from bothways.engine.scheduler import Request
 from bothways.errors import BothwaysError
-from bothways.inference.candidates import seed_for
 from bothways.inference.fill import fill
 from bothways.inference.gaps import Gap, Template, free_gap, line_gap
 from bothways.inference.generate import GenerationRequest, TokenPrompt

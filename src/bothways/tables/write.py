@@ -15,7 +15,7 @@ from rich.text import Text
 
 from bothways.errors import BothwaysError
 from bothways.report import html
-from bothways.report.corrections import unified_diff
+from bothways.report.display import unified_diff
 from bothways.report.text import inert, json_line, visible
 from bothways.results import CorrectResult, GenerateResult
 from bothways.tables.read import Table

@@ -23,14 +23,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bothways.config import DryRunSettings, TrainSettings
+from bothways.config import OWN_SAMPLES, DryRunSettings, TrainSettings
 from bothways.data.chat import Chat
 from bothways.engine.engine import blank_example
 from bothways.errors import BothwaysError, first_line
 from bothways.layout.core import Layout
 from bothways.layout.sparse import Ranges
 from bothways.methods.base import Method, Objective
-from bothways.methods.registry import prepare_model, with_inherited
+from bothways.methods.registry import prepare_model
 from bothways.model.classes import model_class
 from bothways.model.device import (
     CPU_CHUNK_LOGITS,
@@ -40,6 +40,7 @@ from bothways.model.device import (
     with_gradients,
 )
 from bothways.model.fresh import SIZES, fresh_config
+from bothways.model.gated_adapter import gate_adapter
 from bothways.model.hooks import LogitScaling, decoder_layers
 from bothways.model.load import LoadedModel, empty_model, load_description, quiet
 from bothways.model.runner import ModelRunner, context_length
@@ -50,7 +51,7 @@ from bothways.report.progress import Reporter
 from bothways.results import DryRunResult
 from bothways.training import memory
 from bothways.training.dataloader import lay_out
-from bothways.training.job import TrainJob
+from bothways.training.job import ModelFacts, TrainJob, text_of
 from bothways.training.rows import RowLoader, tokenise
 from bothways.training.setup import check_starting_point, learned_tokenizer, room_needed
 from bothways.training.step import MOMENT_BYTES, batch_of, checkpoint_activations
@@ -112,7 +113,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 class FakeRunner(ModelRunner):
-    """It takes the head on trust, since fake tensors have no values to check."""
+    """The output head is not checked, because fake tensors have no values."""
 
     def __init__(self, model: Any, is_gpu: bool) -> None:
         super().__init__(model)
@@ -148,14 +149,13 @@ class FakeTraining:
                 config, dtype=torch.float32 if is_mixed else machine.dtype
             )
             loaded = LoadedModel(model, hf_tokenizer, record, settings.model)
-            self.method, mask = prepare_model(
-                loaded, with_inherited(job.method, record, job.chosen), is_pretrained=not settings.is_fresh
-            )
-            self.base_weights = model.num_parameters()
+            self.method, mask = job.method, prepare_model(loaded, job.method)
             if settings.is_adapter:
                 from bothways.training.lora import with_adapter
 
-                model = with_adapter(model, settings, mask)
+                model = with_adapter(model, settings, mask if self.method.plain.needs_mask else None)
+            if self.method.adapts_only_copies:
+                gate_adapter(model)
             self._model, self._runner = model.train(), FakeRunner(model, machine.is_gpu)
             self._runner.is_sharded = self._shards > 1
             self._objective = Objective(self.method, self._runner)
@@ -236,14 +236,17 @@ def _counts(module: nn.Module) -> tuple[int, int]:
 @with_gradients()
 def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRunResult:
     machine, reporter = Machine.described(asked, job.settings), Reporter(quiet=not progress)
-    job = job.on_gpus(machine.devices) if machine.is_gpu else job
+    job = job.knowing(gpus=machine.devices if machine.is_gpu else 0)
     with reporter.waiting("reading the model's config"):
         described = _described(job.settings)
-    job = job.with_room_for(room_needed(job, described[0], described[1], reporter))
+    job = job.knowing(longest_example=room_needed(job, described[0], described[1], reporter))
     if job.settings.is_fresh:  # its context follows the length
         described = fresh_config(SIZES[job.settings.model], described[1], job.settings.length), *described[1:]
     config = described[0].get_text_config(decoder=True)
-    depth = config.num_hidden_layers
+    with torch.device("meta"), quiet():
+        weights = empty_model(described[0]).num_parameters()
+    job = job.knowing(model=ModelFacts(weights, context_length(config), described[2]))
+    method, settings, depth = job.method, job.settings, config.num_hidden_layers
     try:
         if _has_alike_layers(described[0]):
             shallow, deeper = (FakeTraining(job, described, machine, layers) for layers in (1, 2))
@@ -256,8 +259,6 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
         first = measure(shallow)
         return int(first + (depth - 1) * max(0.0, measure(deeper) - first))
 
-    method = shallow.method
-    settings = job.for_model(method, at_full_depth(lambda one: one.base_weights), context_length(config))
     steps, slots = _steps_and_slots(settings, method, shallow, reporter, job.may_cut)
     resident = {part: at_full_depth(lambda one: one.resident()[part]) for part in shallow.resident()}  # noqa: B023
 
@@ -333,7 +334,13 @@ def _described(settings: TrainSettings) -> tuple[Any, Any, Any]:
 def _steps_and_slots(
     settings: TrainSettings, method: Method, fake: FakeTraining, reporter: Reporter, may_cut: bool
 ) -> tuple[int | None, int]:
-    """Only a budget in epochs needs the whole corpus."""
+    """Only a budget in epochs needs the whole corpus. Samples that are yet to be drawn fill their rows."""
+    if OWN_SAMPLES in text_of(settings, method).data:
+        [[(_, layouts)]] = memory.trial_rows(settings.length, settings.length, method, fake.blank)
+        rows = {"rows": (settings.corpus_tokens or 0) // settings.length, "held_out_rows": 0}
+        return Budget(settings, {"sources": [rows]}).steps or None, sum(
+            map(len, layouts)
+        ) * settings.batch_size
     if settings.steps or settings.tokens or settings.minutes:
         enough = 2 * SAMPLED_ROWS * settings.length
         settings = settings.replace(corpus_tokens=min(enough, settings.corpus_tokens or enough))
@@ -341,6 +348,6 @@ def _steps_and_slots(
         chat = Chat.of_run(fake.tokenizer, None, settings.chat_template, settings.chat_template_kwargs)
         corpus = tokenise(Path(folder), settings, chat, reporter, method, may_cut=may_cut)
         loader = RowLoader(Path(folder), settings, corpus)
-        rows = lay_out(loader.training(0, range(SAMPLED_ROWS)), method, fake.blank)
-    slots = sum(len(layout) for row in rows for _, layouts in row for layout in layouts)
+        laid_out = lay_out(loader.training(0, range(SAMPLED_ROWS)), method, fake.blank)
+    slots = sum(len(layout) for row in laid_out for _, layouts in row for layout in layouts)
     return Budget(settings, corpus).steps, round(slots / SAMPLED_ROWS * settings.batch_size)

@@ -1,11 +1,12 @@
-"""What a call to `train` asks for: its settings, from a recipe, flags and the run that it resumes."""
+"""What a call to `train` asks for: its settings, from a recipe, flags, the run that it resumes and defaults."""
 
 import math
 import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -19,7 +20,6 @@ from bothways.config import (
     GPU_LENGTH,
     IN_PYTHON,
     OWN_SAMPLES,
-    PRETRAINED_RATES,
     PROMPTED_LENGTH,
     DataName,
     DataSettings,
@@ -33,7 +33,7 @@ from bothways.errors import BothwaysError, attempt, first_line
 from bothways.evaluation.registry import Evaluation, options_of, prepare_evaluation
 from bothways.fingerprint import Fingerprint
 from bothways.options import refuse_unknown, underscored, validated
-from bothways.runs import Checkpoint, RunFolder
+from bothways.runs import Checkpoint, RunFolder, RunRecord
 from bothways.tasks.registry import held_out
 
 if TYPE_CHECKING:
@@ -42,68 +42,167 @@ if TYPE_CHECKING:
 Name = TypeVar("Name", bound=DataName)
 
 RECIPE_FORMAT = 1
-SAMPLED_TOKENS, FEWEST_SAMPLED = 128_000, 256
 LOADED_MODEL = f"{IN_PYTHON}model"
 FENCE_AROUND_RECIPE = re.compile(r"\A\s*```\w*|```\s*\Z")  # as when it is copied from the docs
-FOR_PROMPTS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 2}
-FOR_ANSWERS: dict[str, Any] = {"length": PROMPTED_LENGTH, "batch_size": 1}
-FOR_OWN_ANSWERS = FOR_ANSWERS | {"length": 256}
-LENGTH_STEP = 64
+
+# The defaults that depend on something. Those that do not are declared in config.py.
+TUNING_RATES = {"lora": 2e-3, "qlora": 2e-4, "full": 3e-5}
 # From the rate that we tuned at 135M, this falls to the 2e-4 that is customary at 8B.
 FULL_RATE_WEIGHTS, RATE_EXPONENT = 400e6, 0.75
+FOR_PROMPTS = {"length": PROMPTED_LENGTH, "batch_size": 2}
+FOR_DRAFTS = {"length": PROMPTED_LENGTH, "batch_size": 1}
+OWN_PROMPTS_LENGTH, LENGTH_STEP = 256, 64
+SAMPLED_TOKENS, FEWEST_SAMPLED = 128_000, 256
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    weights: int
+    context: int | None
+    record: RunRecord | None  # if it is a run
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What defaults depend on, beside what was given.
+
+    The cheap ones are found first, to refuse mistakes early.
+    """
+
+    has_prompts: bool | None = None
+    gpus: int = 0
+    longest_example: int = 0  # in tokens
+    model: ModelFacts | None = None
+
+
+def resolve(method: "str | Method", given: Mapping[str, Any], facts: Facts) -> tuple["Method", TrainSettings]:
+    """The one place that decides each default of training, as far as the facts are known."""
+    kind = _kind(method)
+    _refuse_unknown_settings(kind, given)
+    changed, of_instance = _own_settings(method)
+    chosen = changed | dict(given)
+    model = os.fspath(given["model"]) if isinstance(given.get("model"), Path) else given.get("model")
+    is_fresh = isinstance(model, str) and model in FRESH_RATES
+
+    usual: dict[str, Any] = {}
+    if given.get("data") in (None, OWN_SAMPLES, [OWN_SAMPLES], (OWN_SAMPLES,)):
+        usual = kind.on_own_samples(chosen)
+        if usual and not is_fresh:
+            usual["data"] = OWN_SAMPLES
+    is_from_scratch = is_fresh and facts.has_prompts is False and isinstance(method, str)
+    if is_from_scratch and not kind.from_scratch.keys() & given.keys():
+        usual |= kind.from_scratch
+    chosen = usual | chosen
+    settings = TrainSettings.picked_from({"tuning": "full" if is_fresh else "lora"} | _without_nones(chosen))
+    resolved = kind.picked_from(of_instance | chosen)
+    if facts.model is not None:
+        from bothways.methods.registry import adapted_to
+
+        resolved = adapted_to(resolved, not is_fresh, facts.model.record, chosen)
+
+    sizes = {"lr": _learning_rate(settings, facts)} | _row_sizes(settings, resolved, facts)
+    settings = settings.replace(**{name: value for name, value in sizes.items() if chosen.get(name) is None})
+    if facts.model is not None:
+        settings = settings.replace(
+            length=_fitting_length(settings, resolved, facts.model, "length" in chosen)
+        )
+        settings = settings.replace(
+            corpus_tokens=settings.corpus_tokens or _tokens_to_sample(settings, resolved)
+        )
+    return resolved, absolute(settings)
+
+
+def _learning_rate(settings: TrainSettings, facts: Facts) -> float:
+    """A large model gets a lower LoRA rate."""
+    rate = FRESH_RATES.get(settings.model, TUNING_RATES[str(settings.tuning)])
+    if settings.tuning == "lora" and facts.model is not None and facts.model.weights > FULL_RATE_WEIGHTS:
+        return float(f"{rate * (FULL_RATE_WEIGHTS / facts.model.weights) ** RATE_EXPONENT:.1e}")
+    return rate
+
+
+def _row_sizes(settings: TrainSettings, method: "Method", facts: Facts) -> dict[str, int]:
+    """Each GPU gets at least one row, and a row holds the longest example."""
+    sizes = {"length": settings.length, "batch_size": settings.batch_size}
+    if facts.gpus:
+        sizes = {"length": GPU_LENGTH, "batch_size": math.ceil(GPU_BATCH / facts.gpus) * facts.gpus}
+    elif method.is_drafter:
+        sizes = FOR_DRAFTS | ({"length": OWN_PROMPTS_LENGTH} if OWN_SAMPLES in settings.data else {})
+    elif facts.has_prompts:
+        sizes = FOR_PROMPTS
+    holding = math.ceil(facts.longest_example / LENGTH_STEP) * LENGTH_STEP
+    return sizes | {"length": min(max(sizes["length"], holding), limits.ROW_TOKENS)}
+
+
+def _fitting_length(settings: TrainSettings, method: "Method", model: ModelFacts, is_chosen: bool) -> int:
+    """A default length gives way to a short context."""
+    longest: int = settings.length if model.context is None else model.context - 1 - method.plain.overhang
+    if settings.length > longest and (is_chosen or longest < limits.SMALLEST_WINDOW):
+        raise BothwaysError(
+            f"The model's context is {model.context:,} tokens", f"give a --length up to {longest:,}"
+        )
+    return min(settings.length, longest)
+
+
+def _tokens_to_sample(settings: TrainSettings, method: "Method") -> int | None:
+    """Enough for one epoch. A drafter may instead sample for a time, or until the user's prompts end."""
+    tokens = settings.tokens or (settings.steps or 0) * settings.batch_size * settings.length
+    if method.is_drafter and not tokens and (settings.minutes or OWN_SAMPLES not in settings.data):
+        return None
+    if OWN_SAMPLES not in text_of(settings, method).data:
+        return None
+    return max(FEWEST_SAMPLED, (tokens or SAMPLED_TOKENS) + settings.validation_rows * settings.length)
+
+
+def _own_settings(method: "str | Method") -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of a method that was given as an instance: those that are not defaults, and all that are set."""
+    values = {} if isinstance(method, str) else _without_nones(asdict(method))
+    defaults = {field.name: field.default for field in fields(_kind(method))}
+    return {name: value for name, value in values.items() if value != defaults[name]}, values
+
+
+def _without_nones(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_unknown_settings(kind: "type[Method]", given: Mapping[str, Any]) -> None:
+    shared, of_method = TrainSettings.names(), kind.setting_names()
+    if clashes := set(of_method) & set(shared):
+        raise BothwaysError(f"The method's setting {clashes.pop()!r} is also one of training's", "rename it")
+    takes = ", ".join(of_method) or "none of its own"
+    refuse_unknown(
+        given, [*shared, *of_method], f"{kind.name} takes {takes}, and `bothways train --help` lists the rest"
+    )
 
 
 @dataclass(frozen=True)
 class TrainJob:
-    method: "Method"
-    settings: TrainSettings
+    asked: "str | Method"
+    given: dict[str, Any]  # by the user, or by the run that it resumes
     run: RunFolder
     resume: bool
-    chosen: frozenset[str]  # the settings that are not defaults
     overwrite: bool = False
+    facts: Facts = field(default_factory=Facts)
     loaded: tuple[Any, Any] | None = None  # the model and tokenizer that LOADED_MODEL stands for
 
-    def on_gpus(self, count: int) -> "TrainJob":
-        """With the defaults for that many. Each gets at least one row."""
-        usual = {"length": GPU_LENGTH, "batch_size": math.ceil(GPU_BATCH / count) * count}
-        changes = {name: value for name, value in usual.items() if name not in self.chosen}
-        return replace(self, settings=self.settings.replace(**changes))
+    def knowing(self, **facts: Any) -> "TrainJob":
+        return replace(self, facts=replace(self.facts, **facts))
+
+    @cached_property
+    def _resolved(self) -> tuple["Method", TrainSettings]:
+        return resolve(self.asked, self.given, self.facts)
+
+    @property
+    def method(self) -> "Method":
+        return self._resolved[0]
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self._resolved[1]
 
     @property
     def may_cut(self) -> bool:
-        """Whether an example may be cut short, as it may only to a length that the user chose."""
-        return "length" in self.chosen or self.method.is_drafter  # whose answers are drawn to fit
-
-    def with_room_for(self, tokens: int) -> "TrainJob":
-        """With a default length that holds an example of that many."""
-        length = max(self.settings.length, math.ceil(tokens / LENGTH_STEP) * LENGTH_STEP)
-        return replace(self, settings=self.settings.replace(length=min(length, limits.ROW_TOKENS)))
-
-    def for_model(self, method: "Method", weights: int, context: int | None) -> TrainSettings:
-        """A large model gets a lower LoRA rate. A default length gives way to a short context."""
-        settings = self.settings
-        if settings.tuning == "lora" and "lr" not in self.chosen and weights > FULL_RATE_WEIGHTS:
-            rate = PRETRAINED_RATES["lora"] * (FULL_RATE_WEIGHTS / weights) ** RATE_EXPONENT
-            settings = settings.replace(lr=float(f"{rate:.1e}"))
-        longest = settings.length if context is None else context - 1 - method.plain.overhang
-        if settings.length > longest and ("length" in self.chosen or longest < limits.SMALLEST_WINDOW):
-            raise BothwaysError(
-                f"The model's context is {context:,} tokens", f"give a --length up to {longest:,}"
-            )
-        settings = settings.replace(length=min(settings.length, longest))
-        has_size = settings.tokens or settings.steps
-        is_open_ended = method.is_drafter and (
-            settings.minutes or not (has_size or OWN_SAMPLES in settings.data)
-        )
-        if OWN_SAMPLES not in text_of(settings, method).data or settings.corpus_tokens or is_open_ended:
-            return settings
-        # Enough for one epoch, if the budget says how many that is.
-        tokens = (
-            settings.tokens or (settings.steps or 0) * settings.batch_size * settings.length or SAMPLED_TOKENS
-        )
-        return settings.replace(
-            corpus_tokens=max(FEWEST_SAMPLED, tokens + settings.validation_rows * settings.length)
-        )
+        """An example may be cut short only to a length that the user chose. A drafter's are drawn to fit."""
+        return "length" in self.given or self.method.is_drafter
 
 
 def text_of(settings: TrainSettings, method: "Method") -> TrainSettings:
@@ -126,76 +225,80 @@ def read_job(
     A dry run needs no `out`.
     """
     values = {} if recipe is None else read_recipe_file(Path(recipe).expanduser())
-    values = overridden(values, {name: value for name, value in flags.items() if value is not None})
+    values = overridden(values, _without_nones(flags))
     run = RunFolder(Path(os.devnull if out is None else out).expanduser())
     if resume and overwrite:
         raise BothwaysError("There is both --resume and --overwrite", "give one of them")
     if out is not None:
         check_folder(run, resume or overwrite)
-    record = run.record() if resume and run.record_file.is_file() else None
-    if record is not None:
-        values = overridden(record.settings, values)
-    elif values.get("data") in (None, OWN_SAMPLES, [OWN_SAMPLES]):
-        values = _on_own_samples(method, values)
-    settings = absolute(TrainSettings.picked_from(values))
+    if resume and run.record_file.is_file():
+        job = _resuming(method, run, values)
+    else:
+        _check_input_first(values)
+        job = TrainJob(method, values, run, resume, overwrite)
+    settings = job.settings
     if OWN_SAMPLES in settings.data and settings.is_fresh:
         raise BothwaysError(
             f"{settings.model} has random weights, and no samples to learn from", "give other --data"
         )
     if run.record_file.is_file() and not (resume and run.checkpoints()):
         _refuse_deleting_inputs(run, settings, recipe)
-    if record is None:
-        if _kind(method).is_drafter:
-            PromptCorpus(settings, samples=run.samples_file).check()
-            usual = FOR_OWN_ANSWERS if OWN_SAMPLES in settings.data else FOR_ANSWERS
-            settings = settings.replace(**{k: v for k, v in usual.items() if k not in values})
-        elif Corpus(settings, samples=run.samples_file).check():
-            settings = settings.replace(**{k: v for k, v in FOR_PROMPTS.items() if k not in values})
-        elif settings.is_fresh and isinstance(method, str):
-            usual = dict(_kind(method).from_scratch)
-            values |= {} if usual.keys() & values.keys() else usual
-        if settings.validation:
-            Corpus(settings, "validation").of_source(*settings.validation).check()
     for tracker in settings.track:
         if find_spec(tracker) is None:
             raise BothwaysError(
                 f"{tracker} is not installed", f"run `pip install {tracker}`, or drop --track"
             )
+    if not (resume and run.record_file.is_file()):
+        job = job.knowing(has_prompts=_check_data(job))
+    job.method.check(job.settings)
+    check_sharding(settings.fsdp, job.method)
+    monitors(job.settings)
+    return job
 
-    stored = {} if record is None else record.method["settings"]
-    if record is not None:
-        migrations.check_plugin(_kind(method), stored)
-    chosen = configured(method, values, stored)
-    chosen.check(settings)
-    check_sharding(settings.fsdp, chosen)
-    monitors(settings)
-    if chosen.is_drafter and OWN_SAMPLES in settings.data and len(settings.data) > 1:
+
+def _check_input_first(values: Mapping[str, Any]) -> None:
+    """Finding the method imports PyTorch, which a wrong value or a missing file should not wait for."""
+    if values.get("data") is not None:
+        for name in TrainSettings.picked_from(values).data:
+            if name != OWN_SAMPLES:
+                source_of(name)
+
+
+def _check_data(job: TrainJob) -> bool:
+    """Return whether it has prompts."""
+    settings, method = job.settings, job.method
+    if method.is_drafter and OWN_SAMPLES in settings.data and len(settings.data) > 1:
         raise BothwaysError("A drafter answers either your prompts or its own", f"drop --data {OWN_SAMPLES}")
-    if chosen.is_drafter and record is not None and [*map(str, settings.data)] != record.settings["data"]:
+    has_prompts = (PromptCorpus if method.is_drafter else Corpus)(
+        settings, samples=job.run.samples_file
+    ).check()
+    if settings.validation:
+        Corpus(settings, "validation").of_source(*settings.validation).check()
+    if method.needs_graphs:
+        Corpus(settings, with_graphs=True).check_graphs()
+    return has_prompts
+
+
+def _resuming(method: "str | Method", run: RunFolder, changes: Mapping[str, Any]) -> TrainJob:
+    """A run has stored every setting, and only some may change."""
+    record, kind = run.record(), _kind(method)
+    stored = record.method["settings"]
+    migrations.check_plugin(kind, stored)
+    kept = {name: stored[name] for name in kind.setting_names() if name in stored}
+    job = TrainJob(
+        method, kept | _own_settings(method)[1] | overridden(record.settings, changes), run, resume=True
+    )
+    before = _fingerprint(record.method["name"], stored, TrainSettings.picked_from(record.settings))
+    _fingerprint(kind.name, asdict(job.method), job.settings).require_same(
+        before,
+        f"{run.path} was trained",
+        "resume it as it was, or start again with --overwrite or a new --out",
+    )
+    if kind.is_drafter and list(map(str, job.settings.data)) != record.settings["data"]:
         raise BothwaysError(
             f"{run.path} holds the answers to other prompts", "drop --data, or start a new run"
         )
-    if chosen.needs_graphs and record is None:
-        Corpus(settings, with_graphs=True).check_graphs()
-    if record is not None:
-        before = _fingerprint(record.method["name"], stored, TrainSettings.picked_from(record.settings))
-        _fingerprint(chosen.name, asdict(chosen), settings).require_same(
-            before,
-            f"{run.path} was trained",
-            "resume it as it was, or start again with --overwrite or a new --out",
-        )
-    own = {} if isinstance(method, str) else _not_defaults(method)
-    return TrainJob(chosen, settings, run, resume, frozenset([*values, *stored, *own]), overwrite)
-
-
-def _on_own_samples(method: "str | Method", values: dict[str, Any]) -> dict[str, Any]:
-    """With no data at all, only for a method that expects to learn from them."""
-    own = {} if isinstance(method, str) else _not_defaults(method)
-    usual = _kind(method).on_own_samples(own | values)
-    if "data" not in values and (not usual or values.get("model") in FRESH_RATES):
-        return values
-    usual = {name: value for name, value in usual.items() if name not in own}
-    return usual | values | {"data": OWN_SAMPLES}
+    return job
 
 
 def _kind(method: "str | Method") -> "type[Method]":
@@ -204,30 +307,12 @@ def _kind(method: "str | Method") -> "type[Method]":
     return kind_of(method)
 
 
-def _not_defaults(method: "Method") -> dict[str, Any]:
-    return {one.name: value for one in fields(method) if (value := getattr(method, one.name)) != one.default}
-
-
 def overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A new budget replaces the old one, whatever their units, and a pretrained model its vocabulary."""
     dropped = [*BUDGETS] if any(changes.get(name) is not None for name in BUDGETS) else []
     if str(changes.get("model", "tiny")) not in FRESH_RATES:
         dropped.append("vocabulary_size")
     return {name: value for name, value in values.items() if name not in dropped} | dict(changes)
-
-
-def configured(method: "str | Method", values: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Method":
-    """Build the method from its settings among `values`, after refusing any value that nothing takes."""
-    kind = _kind(method)
-    shared, own = TrainSettings.names(), kind.setting_names()
-    if clashes := set(own) & set(shared):
-        raise BothwaysError(f"The method's setting {clashes.pop()!r} is also one of training's", "rename it")
-    takes = ", ".join(own) or "none of its own"
-    refuse_unknown(
-        values, [*shared, *own], f"{kind.name} takes {takes}, and `bothways train --help` lists the rest"
-    )
-    given = {} if isinstance(method, str) else {k: v for k, v in asdict(method).items() if v is not None}
-    return kind.picked_from({**defaults, **given, **values})
 
 
 def check_sharding(is_sharded: bool, method: "Method") -> None:

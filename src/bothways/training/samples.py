@@ -16,10 +16,10 @@ from bothways.data.conversation import Conversation
 from bothways.data.passages import SkipLog
 from bothways.data.prompts import OPENING_CHARACTERS, PromptCorpus
 from bothways.data.sources import source_of
+from bothways.engine.reductions import seed_for
 from bothways.engine.scheduler import MOST_RUNNING, Request
 from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.fingerprint import Fingerprint, digest
-from bothways.inference.candidates import seed_for
 from bothways.inference.generate import (
     QUESTION_TOKENS,
     GenerationRequest,

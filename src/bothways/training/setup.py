@@ -22,7 +22,7 @@ from bothways.fingerprint import Fingerprint
 from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
-from bothways.methods.registry import attention_change, method_record, prepare_model, with_inherited
+from bothways.methods.registry import attention_change, method_record, prepare_model
 from bothways.model.classes import is_masked
 from bothways.model.device import require_memory
 from bothways.model.fresh import SIZES, fresh_config, fresh_model, fresh_tokenizer
@@ -34,14 +34,14 @@ from bothways.model.load import (
     load_model,
     quiet,
 )
-from bothways.model.runner import ModelRunner
+from bothways.model.runner import ModelRunner, context_length
 from bothways.model.shards import LATER
 from bothways.model.tokenizer import Tokenizer
 from bothways.report.progress import Reporter
-from bothways.runs import BASE_FOLDER, Checkpoint, RunRecord, local_copy, weights_checksum
+from bothways.runs import BASE_FOLDER, Checkpoint, RunFolder, RunRecord, local_copy, weights_checksum
 from bothways.tasks.registry import TaskData, task_of
 from bothways.training.distributed import Distributed
-from bothways.training.job import LOADED_MODEL, TrainJob, absolute_name, text_of
+from bothways.training.job import LOADED_MODEL, ModelFacts, TrainJob, absolute_name, text_of
 from bothways.training.memory import CURE, activation_bytes_per_row
 from bothways.training.rows import SAMPLING_SECONDS, RowLoader, is_tokenised, longest_example, tokenise
 from bothways.training.samples import Answers, Samples
@@ -66,22 +66,22 @@ class TrainingSetup:
 
 def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> TrainingSetup:
     """A model or a corpus that is refused changes nothing in the folder, so the run can be tried again."""
-    job = job.on_gpus(world.size) if world.device.type == "cuda" else job
+    job = job.knowing(gpus=world.size if world.device.type == "cuda" else 0)
     template = job.settings.chat_template and read_template(job.settings.chat_template)
     torch.manual_seed(job.settings.seed)
     job, loaded = _starting_point(job, world, reporter)
-    settings, run = job.settings, job.run
     model, hf_tokenizer = loaded.model, loaded.tokenizer
+    context = context_length(model.config.get_text_config(decoder=True))
+    job = job.knowing(model=ModelFacts(model.num_parameters(), context, loaded.record))
+    method, settings, run = job.method, job.settings, job.run
     vars(model.config).pop(EXPORT_MARK, None)
     hf_tokenizer.chat_template = template or hf_tokenizer.chat_template
-    method = with_inherited(job.method, loaded.record, job.chosen)
-    method, mask = prepare_model(loaded, method, is_pretrained=not settings.is_fresh)
+    mask = prepare_model(loaded, method)
     if (notice := attention_change(method, loaded.record)) is not None:
         reporter.say(notice)
     runner = ModelRunner(model)
     tokenizer = Tokenizer(hf_tokenizer, runner.config, model.generation_config)
     chat = Chat(tokenizer, None, settings.chat_template_kwargs)
-    settings = job.for_model(method, model.num_parameters(), runner.context)
     _check_memory(settings, method, runner, world)
     rows = model.get_input_embeddings().num_embeddings
 
@@ -159,7 +159,7 @@ def resume_run(
                 chat, samples = Chat.of_run(tokenizer, record), run.samples_file
                 text = text_of(settings, job.method)
                 corpus = tokenise(tokens, text, chat, reporter, job.method, samples, may_leave_out=True)
-                _require_same_data(replace(job, settings=text), record, corpus, reporter)
+                _require_same_data(text, run, record, corpus, reporter)
                 corpus |= {key: value for key, value in record.corpus.items() if key == SAMPLING_SECONDS}
                 storage.discard(run.tokens_folder)
         replace(record, settings=settings.model_dump(), corpus=corpus).write(run.record_file)
@@ -178,9 +178,11 @@ def _has_current_tokens(job: TrainJob, record: RunRecord) -> bool:
     return not any(isinstance(source, Source) and source.has_changed_since(written) for source in sources)
 
 
-def _require_same_data(job: TrainJob, record: RunRecord, found: dict[str, Any], reporter: Reporter) -> None:
-    corpus, run = Corpus(job.settings, samples=job.run.samples_file), job.run.path
-    held_out = corpus.of_source(*job.settings.validation or job.settings.data, part="all")
+def _require_same_data(
+    settings: TrainSettings, folder: RunFolder, record: RunRecord, found: dict[str, Any], reporter: Reporter
+) -> None:
+    corpus, run = Corpus(settings, samples=folder.samples_file), folder.path
+    held_out = corpus.of_source(*settings.validation or settings.data, part="all")
     checks = [
         ("trained", corpus, ("checksum", "graphs_checksum")),
         ("validated", held_out, ("validation_checksum",)),
@@ -234,7 +236,9 @@ def _starting_point(job: TrainJob, world: Distributed, reporter: Reporter) -> tu
     settings = job.settings
 
     def fitted(config: Any, hf_tokenizer: Any) -> TrainJob:
-        return job.with_room_for(world.on_rank_zero(lambda: room_needed(job, config, hf_tokenizer, reporter)))
+        return job.knowing(
+            longest_example=world.on_rank_zero(lambda: room_needed(job, config, hf_tokenizer, reporter))
+        )
 
     if not settings.is_fresh:
         loaded = _pretrained(job, world, reporter)
