@@ -88,10 +88,7 @@ def main() -> None:
         print(f"  ModernBERT  {share(peer_hits)}")
         lead = torch.tensor(hits).double() - torch.tensor(peer_hits).double()
         error = lead.std() / len(lead) ** 0.5
-        print(
-            f"  lead over ModernBERT, paired: {100 * lead.mean():+.1f} ± {100 * error:.1f}",
-            flush=True,
-        )
+        print(f"  lead over ModernBERT, paired: {100 * lead.mean():+.1f} ± {100 * error:.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from measuring import parser_for, seconds, spread
 
 from bothways import Block, Causal, Example, Layout
 from bothways.methods.base import Method
-from bothways.model import attention, kernels, tiles
+from bothways.model import attention, kernels
 from bothways.model.attention import AttentionMetadata, PackedAttention, SequenceInput
 from bothways.model.device import choose_device
 from bothways.model.kv_cache import Footprint
@@ -85,7 +85,7 @@ def main() -> None:
         "tiles for a long layout": (long, partial(without, long, attention, "LONGEST_DENSE", 2**30)),
         "the flash kernel on tiles": (
             long,
-            partial(without, long, tiles, "suits_tiled_flash", lambda _: False),
+            partial(without, long, kernels, "suits_tiled_flash", lambda _: False),
         ),
         "pages read in place": (step, partial(step, replace(COSTS, reads_in_place=False))),
     }

@@ -12,12 +12,12 @@ from measuring import cold_seconds, parser_for, posing_as, spread
 
 from bothways import LanguageModel
 from bothways.config import DEFAULT_MODEL
-from bothways.evaluation.perturbation import PROMPT
+from bothways.evaluation.probes import PROMPT
+from bothways.layout.builders import Merged, merged
 from bothways.layout.core import Layout
-from bothways.layout.merging import Merged, merged
+from bothways.methods.baselines import Sigma
 from bothways.methods.block import Block
 from bothways.methods.greenshell import GreenShell
-from bothways.methods.sigma import Sigma
 
 
 def each_alone(layouts: Iterable[Layout]) -> Iterator[Merged]:

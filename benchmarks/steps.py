@@ -48,11 +48,7 @@ def activation_megabytes(layers: int, cut: str) -> float:
     }
     runner = ModelRunner(untrained(AutoConfig.for_model("llama", num_hidden_layers=layers, **sizes), 0))
     method = GreenShell(cut=cut, shift=True)
-    objective, holders, peak = (
-        Objective(method, runner),
-        Counter[tuple[int, int]](),
-        [0],
-    )
+    objective, holders, peak = (Objective(method, runner), Counter[tuple[int, int]](), [0])
     weights = {p.data_ptr() for p in (*runner.model.parameters(), *objective.modules.parameters())}
 
     class Saved:

@@ -16,7 +16,7 @@ from tiny_tokenizers import KINDS, byte_level, masked_byte_level, wordpiece
 import bothways
 from bothways.cli.app import main
 from bothways.config import DEFAULT_MODEL
-from bothways.engine.timing import StepTimes
+from bothways.engine.scheduler import StepTimes
 from bothways.hub import HubUnreachableError
 from bothways.training.metrics import MetricsLogger
 

@@ -4,7 +4,7 @@ import torch
 import bothways
 from bothways import doctor
 from bothways.methods.registry import built_in_methods
-from bothways.model import attention, tiles
+from bothways.model import attention, kernels
 from bothways.model.paged import PagedSequence
 
 
@@ -60,7 +60,7 @@ def test_a_wrong_mask_is_a_mismatch_at_any_precision(cli, monkeypatch, dtype):
 
 def test_a_wrong_mask_on_a_long_row_is_a_mismatch(cli, monkeypatch):
     only(monkeypatch, bothways.Block)
-    monkeypatch.setattr(tiles, "HIDDEN", 0.0)
+    monkeypatch.setattr(kernels, "HIDDEN", 0.0)
     [failure] = cli("doctor", "--json", "--device", "cpu").records[0]["failures"]
     assert failure.startswith("block long: differs by")
 

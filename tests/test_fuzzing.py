@@ -22,10 +22,8 @@ from bothways.config import DataSettings
 from bothways.data.annotate import GraphFile
 from bothways.data.corpus import Corpus
 from bothways.data.files import InputFile, open_rows
-from bothways.experiments.plan import plan_of
-from bothways.experiments.recipe import SHIPPED, read_recipe
-from bothways.graphs.rules import RULES
-from bothways.graphs.stored import read_graph, stored_graph
+from bothways.experiments.plan import SHIPPED, plan_of, read_recipe
+from bothways.graphs.graph import RULES, read_graph, stored_graph
 from bothways.graphs.teacher import repaired
 from bothways.inference.markup import parse_spans, parse_template
 from bothways.training.job import read_job

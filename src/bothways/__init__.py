@@ -26,11 +26,11 @@ if TYPE_CHECKING:
     from bothways.errors import BothwaysError
     from bothways.graphs.graph import Graph
     from bothways.layout.builders import AnchoredCopies, causal_layout
-    from bothways.layout.core import Layout
-    from bothways.layout.sparse import Ranges, SparseGuide
+    from bothways.layout.core import Layout, Ranges, SparseGuide
     from bothways.methods.acgpt import ACGPT, ConditionalMethod, PaperCopies
     from bothways.methods.base import Causal, Method
-    from bothways.methods.batch import Batch, Example
+    from bothways.methods.baselines import MLM, Sigma
+    from bothways.methods.batch import Batch, CrossEntropy, Example, LayerTerm, Term
     from bothways.methods.block import Block, BlockSampler, block_layout
     from bothways.methods.c2dlm import C2DLM, Reattention
     from bothways.methods.calr import CaLR, Revision
@@ -47,8 +47,6 @@ if TYPE_CHECKING:
         ShellSampler,
     )
     from bothways.methods.guided import Guided
-    from bothways.methods.losses import CrossEntropy, LayerTerm, Term
-    from bothways.methods.mlm import MLM
     from bothways.methods.sampler import (
         CausalSampler,
         DecodeStep,
@@ -57,7 +55,6 @@ if TYPE_CHECKING:
         QuerySampler,
         Sampler,
     )
-    from bothways.methods.sigma import Sigma
     from bothways.model.runner import ModelRunner
     from bothways.results import (
         Alternative,
@@ -106,9 +103,8 @@ __all__ = [  # noqa: RUF022
 # it is first used, from the first of these modules that has it.
 _MODULES = (
     *("errors", "config", "results", "graphs.graph", "layout.core", "layout.builders", "model.runner"),
-    *(f"methods.{name}" for name in ("batch", "losses", "sampler", "base", "acgpt", "sigma")),
-    *(f"methods.{name}" for name in ("diffusion", "mlm", "block", "greenshell", "guided", "c2dlm", "calr")),
-    "methods.draft",
+    *(f"methods.{name}" for name in ("batch", "sampler", "base", "acgpt", "diffusion", "baselines", "block")),
+    *(f"methods.{name}" for name in ("greenshell", "guided", "c2dlm", "calr", "draft")),
     "api",
 )
 

@@ -37,8 +37,7 @@ from bothways.data.files import InputFile
 from bothways.data.rows import find_column, frame_rows, is_data_frame
 from bothways.data.sources import data_argument
 from bothways.errors import BothwaysError, attempt, unwrap
-from bothways.evaluation.attention import attention_map
-from bothways.evaluation.perturbation import measure_perturbation
+from bothways.evaluation.probes import attention_map, measure_perturbation
 from bothways.evaluation.registry import Paths, prepare_evaluation
 from bothways.evaluation.spectrum import measure_spectrum
 from bothways.evaluation.subject import graph_passages, spectrum_engine, spectrum_settings
@@ -46,14 +45,13 @@ from bothways.experiments.compare import run_comparison
 from bothways.inference.correct import correct_all
 from bothways.inference.fill import fill_all
 from bothways.inference.generate import Watcher, generate_all
-from bothways.inference.markup import read_template
+from bothways.inference.markup import read_score_input, read_template
 from bothways.inference.score import score_all
-from bothways.inference.words import read_score_input
 from bothways.llm import LLM
 from bothways.methods.base import Method
-from bothways.model.precision import is_narrow
+from bothways.model.device import is_narrow
 from bothways.options import accepts, plain, validated
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.results import (
     AnnotateResult,
     AttentionResult,

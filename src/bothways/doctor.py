@@ -39,10 +39,10 @@ from bothways.methods.sampler import DecodeStep
 from bothways.model.attention import LONGEST_DENSE
 from bothways.model.device import choose_device, choose_dtype
 from bothways.model.fresh import fresh_tokenizer, untrained
+from bothways.model.kernels import flex_error
 from bothways.model.load import load_model, quiet
 from bothways.model.runner import ModelRunner
-from bothways.model.tiles import flex_error
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.results import DoctorResult
 from bothways.runs import RunFolder
 from bothways.training.samples import SAMPLES_SO_FAR
@@ -69,10 +69,7 @@ def examine(settings: DoctorSettings, reporter: Reporter) -> DoctorResult:
     kinds = built_in_methods()
     differences: dict[str, dict[str, float | None]] = {}
     failures, machine, speeds = [], _machine(device, dtype), list[dict[str, float]]()
-    with (
-        TemporaryDirectory() as folder,
-        reporter.progress(lambda: ("methods", len(differences), len(kinds))),
-    ):
+    with TemporaryDirectory() as folder, reporter.progress(lambda: ("methods", len(differences), len(kinds))):
         bench = Bench(Path(folder), device, dtype)
         for kind in kinds:
             checks, found = MethodChecks(bench, kind), dict[str, float | None]()

@@ -11,16 +11,14 @@ from bothways import limits
 from bothways.config import AUTO_DEVICE, DataSettings, GenerateSettings
 from bothways.data.chat import Chat
 from bothways.engine.engine import Engine
-from bothways.engine.timing import Acceptance
+from bothways.engine.scheduler import Acceptance
 from bothways.methods.base import Method, Objective
 from bothways.methods.registry import STOCK_METHOD, method_from_record
-from bothways.model.classes import is_masked
 from bothways.model.cpu import WeightPacker
-from bothways.model.device import FOUR_BIT, choose_device, choose_dtype
+from bothways.model.device import FOUR_BIT, choose_device, choose_dtype, is_narrow
+from bothways.model.formats import is_masked
 from bothways.model.load import AS_STORED, exact_dtype, load_model, load_spread, restore_buffers, spread_over
-from bothways.model.masked import USUAL_WINDOW, MaskedRunner
-from bothways.model.precision import is_narrow
-from bothways.model.runner import ModelRunner
+from bothways.model.runner import USUAL_WINDOW, MaskedRunner, ModelRunner
 from bothways.model.support import check_runner
 from bothways.model.tokenizer import Tokenizer
 from bothways.options import in_range, plain

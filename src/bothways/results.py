@@ -89,7 +89,7 @@ class Result:
 
 
 def _display() -> Any:
-    """Python's protocols are methods of the results, but what shows them comes later in the order of imports."""
+    """What shows a result must know its class, so it is imported late."""
     return import_module("bothways.report.display")
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 from bothways import migrations, storage
 from bothways.errors import BothwaysError, attempt
-from bothways.fingerprint import digest
-from bothways.storage import read_versioned, write_json
+from bothways.storage import digest, read_versioned, write_json
 
 RECORDED_TRAITS = ("adapts_only_copies", "is_drafter")  # they must be known without the method's code
 RUN_FORMAT = 3

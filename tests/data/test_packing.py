@@ -9,7 +9,7 @@ from tiny_tokenizers import KINDS, byte_level
 from bothways.data.chat import Chat
 from bothways.data.packing import RowStore, Totals, windows
 from bothways.data.passages import Passage, SkipLog, passages_of
-from bothways.graphs.stored import read_graph
+from bothways.graphs.graph import read_graph
 
 
 @pytest.mark.parametrize("kind", KINDS)

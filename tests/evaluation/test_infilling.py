@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import bothways
 from bothways.inference import fill
-from bothways.inference.gaps import Gap
+from bothways.inference.markup import Gap
 
 
 @pytest.fixture

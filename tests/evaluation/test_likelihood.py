@@ -33,11 +33,7 @@ def test_conditionals_pool_the_tokens_of_each_query(small, story):
         ids = [0, *tokens[stride * number : stride * number + 24]]
         from_left = next_token_logprobs(small.model, ids)[range(24), ids[1:]].tolist()
         found["unconditional"] += from_left
-        for name, draw in {
-            "train": sample_blocks,
-            "infill": sample_infill,
-            "gap": sample_short_gaps,
-        }.items():
+        for name, draw in {"train": sample_blocks, "infill": sample_infill, "gap": sample_short_gaps}.items():
             given = {index + 1 for index in draw(24, Random(f"5:{number}:{name}"))}
             found[f"{name}_no_future"] += [from_left[i - 1] for i in range(1, 25) if i not in given]
             # The reference has no second BOS, so it cannot say what a first token gets from the future.

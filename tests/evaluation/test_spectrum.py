@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import bothways
 from bothways.evaluation.spectrum import SKETCH_SIZE, Sketch, describe_spectrum
-from bothways.experiments.plan import plan_of
-from bothways.experiments.recipe import read_recipe
+from bothways.experiments.plan import plan_of, read_recipe
 from bothways.model import device
 
 

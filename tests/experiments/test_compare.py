@@ -9,8 +9,7 @@ from families import tiny_model
 
 import bothways
 from bothways.experiments import compare as running
-from bothways.experiments.plan import plan_of
-from bothways.experiments.recipe import SHIPPED, read_recipe
+from bothways.experiments.plan import SHIPPED, plan_of, read_recipe
 from bothways.training.step import TrainStep
 
 RECIPE = """

@@ -13,13 +13,12 @@ from reference import chi_square_excess, conditional_logprobs, exported, logprob
 from tiny_tokenizers import KINDS, byte_level
 
 import bothways
-from bothways.engine.queries import token_logprobs
+from bothways.engine.engine import token_logprobs
+from bothways.inference.candidates import TABLE
 from bothways.inference.conditional import ConditionalDecoder
-from bothways.inference.widths import TABLE
 from bothways.llm import LLM
 from bothways.methods.acgpt import ACGPT
-from bothways.methods.mlm import MLM
-from bothways.methods.sigma import Sigma
+from bothways.methods.baselines import MLM, Sigma
 
 LAYOUTS = ["anchored", "paper"]
 
@@ -165,7 +164,7 @@ def test_the_run_proposes_what_neither_the_left_nor_the_suffix_would(trained, mo
 
     monkeypatch.setitem(TABLE, "text", replace(TABLE["text"], first=2, later=2, reserve=0))
     before = [fill.gaps for fill in lm.fill(text).fills]
-    monkeypatch.setattr("bothways.inference.hints.next_logprobs", sure)
+    monkeypatch.setattr("bothways.inference.propose.next_logprobs", sure)
     assert ["mug"] not in before
     assert ["mug"] in [fill.gaps for fill in lm.fill(text).fills]
 

@@ -10,8 +10,7 @@ from reference import logprob
 
 import bothways
 from bothways.evaluation.correction import Corrections
-from bothways.inference.channel import Channel, slips_between
-from bothways.inference.readings import Change, reading_of
+from bothways.inference.channel import Change, Channel, reading_of, slips_between
 
 DAMAGED = "The dog barkcd at noon.\r\n\tThe  cat <b>x</b> meowed at nigth."
 TRUE = "The dog barked at noon.\r\n\tThe  cat <b>x</b> meowed at night."

@@ -7,9 +7,8 @@ from tiny_tokenizers import byte_level
 
 import bothways
 from bothways.config import DEFAULT_MODEL
-from bothways.engine.timing import Acceptance
-from bothways.inference.drafts import Drafter, Node
-from bothways.inference.lookup import PromptLookup
+from bothways.engine.scheduler import Acceptance
+from bothways.inference.drafts import Drafter, Node, PromptLookup
 
 FUNCTION = """def total(items):
     result = 0

@@ -23,11 +23,10 @@ from bothways.evaluation.likelihood import TeacherForcedRequest
 from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.llm import LLM
 from bothways.methods.base import Causal
+from bothways.methods.baselines import MLM, Sigma
 from bothways.methods.block import Block
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.diffusion import Diffusion
-from bothways.methods.mlm import MLM
-from bothways.methods.sigma import Sigma
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.report.terminal import generation_frame
 

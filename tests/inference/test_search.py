@@ -8,7 +8,7 @@ import pytest
 import torch
 from reference import chi_square_excess, logprob, next_token_logprobs, posterior, strings, token_ids
 
-from bothways.inference.widths import TABLE
+from bothways.inference.candidates import TABLE
 
 WIDEST = 8
 WORDS = strings("ab", 1, 8)

@@ -9,7 +9,7 @@ from tiny_tokenizers import CORPUS, byte_level
 
 import bothways
 from bothways import Batch, Example
-from bothways.engine.queries import read_layouts
+from bothways.engine.engine import read_layouts
 from bothways.engine.reductions import stacked
 from bothways.engine.trie import ConditionalTrie
 from bothways.layout.builders import AnchoredCopies, tree_layout

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import bothways
-from bothways.engine.queries import layout_logprobs
+from bothways.engine.engine import layout_logprobs
 from bothways.engine.reductions import stacked
 from bothways.engine.trie import TokenTrie
 from bothways.layout.builders import causal_layout

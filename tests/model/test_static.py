@@ -11,7 +11,7 @@ import bothways
 from bothways.config import GenerateSettings
 from bothways.inference.generate import GenerationRequest, TokenPrompt
 from bothways.model import cpu, static
-from bothways.model.tape import taped
+from bothways.model.static import taped
 
 PROMPTS = ["She poured the coffee into her mug. He said", "The", "", "The dog", "A cat"]
 CAUSAL, BLOCKS = bothways.Causal(), bothways.Block(block_size=4, shift=True)

@@ -9,7 +9,7 @@ import bothways
 from bothways.config import TrainSettings
 from bothways.data.chat import Chat
 from bothways.data.sources import data_argument
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.training.rows import RowLoader, interleaved, shuffled_index, tokenise
 
 

@@ -22,11 +22,11 @@ from bothways.cli.commands import (
     evaluate,
     export,
     harness,
+    inspect,
     serve,
     train,
 )
 from bothways.cli.inference import GAP_FORMS, correct, fill, generate, score
-from bothways.cli.inspect import inspect
 from bothways.errors import BothwaysError, BothwaysWarning, first_line
 from bothways.report.text import visible
 

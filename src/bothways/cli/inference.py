@@ -73,8 +73,8 @@ def score(
     model: ModelSettings,
 ) -> None:
     """Give each word's surprisal, from the left and from both sides."""
+    from bothways.tables.pipeline import output_format
     from bothways.tables.requests import score_table
-    from bothways.tables.resume import output_format
 
     formats = [
         kind for kind in (_printed_format(files), files.output and output_format(files.output)) if kind
@@ -148,11 +148,9 @@ def _process(
     more_formats: dict[str, str] | None = None,
 ) -> None:
     """Run the pipeline on what the flags name. Under a launcher, the other processes only work for it."""
-    from bothways.cli.launcher import Launch
-    from bothways.cli.output import load_engine
-    from bothways.report.progress import Reporter
-    from bothways.tables.pipeline import Pipeline
-    from bothways.tables.resume import OutputFile
+    from bothways.cli.running import Launch, load_engine
+    from bothways.report.terminal import Reporter
+    from bothways.tables.pipeline import OutputFile, Pipeline
     from bothways.tables.write import OUTPUT_FORMATS, writer_on
 
     launch = Launch()
@@ -187,7 +185,7 @@ def _printed_format(files: FileSettings) -> str | None:
 def _input(task: "TableTask", text: str | None, files: FileSettings) -> "str | InputFile":
     """The text on the command line, the named file, or whatever is piped in."""
     from bothways.data.files import InputFile
-    from bothways.data.text import STANDARD_INPUT
+    from bothways.data.rows import STANDARD_INPUT
 
     piped = InputFile(STANDARD_INPUT, task.needed, files.lines, files.format, files.encoding, files.sheet)
     if text is not None and files.input is not None:

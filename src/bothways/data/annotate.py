@@ -20,15 +20,13 @@ from bothways.config import AnnotateSettings, DataName
 from bothways.data.conversation import Conversation
 from bothways.data.corpus import Corpus
 from bothways.errors import BothwaysError, RowFailedError, attempt
-from bothways.fingerprint import Fingerprint
-from bothways.graphs.graph import Graph, Interval
-from bothways.graphs.rules import CALCULATION, RULES
-from bothways.graphs.stored import FORMAT, read_graph, stored_graph
+from bothways.graphs.graph import CALCULATION, FORMAT, RULES, Graph, Interval, read_graph, stored_graph
 from bothways.graphs.teacher import repaired
 from bothways.options import refuse_unknown
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.report.text import inert
 from bothways.results import AnnotateResult
+from bothways.storage import Fingerprint
 
 GraphRecord = dict[str, Any]
 MOST_FAILURES_IN_A_ROW = 8

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bothways.data.conversation import ROLES, Conversation, Message
-from bothways.data.text import TextFile
+from bothways.data.rows import TextFile
 from bothways.errors import BothwaysError, attempt, first_line, suggest
 from bothways.runs import RunRecord
 

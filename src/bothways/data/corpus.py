@@ -9,17 +9,32 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from bothways.config import OWN_SAMPLES, DataName, DataSettings, FileFormat
-from bothways.data.conversation import clean
-from bothways.data.delimited import header_in
-from bothways.data.files import FORMATS, InputFile, extension, open_rows, parquet_rows
-from bothways.data.jsonl import is_json_object
-from bothways.data.passages import SHAPES, Passage, Shape, SkipLog, passages_in, passages_of, shapes_to_try
-from bothways.data.rows import EmptyFileError, MissingColumnError, Row, find_column, missing_column
+from bothways.data.conversation import CHAT_COLUMNS, Conversation, clean, read_conversation, read_messages
+from bothways.data.files import FORMATS, InputFile, extension, is_json_object, open_rows, parquet_rows
+from bothways.data.passages import (
+    BETWEEN_WORDS,
+    SHAPES,
+    Passage,
+    Shape,
+    SkipLog,
+    passages_in,
+    passages_of,
+    shapes_to_try,
+)
+from bothways.data.rows import (
+    EmptyFileError,
+    MissingColumnError,
+    NotTextError,
+    Row,
+    TextFile,
+    find_column,
+    missing_column,
+)
 from bothways.data.sources import DataSet, Files, Generated, Source, source_of
-from bothways.data.text import NotTextError, TextFile
+from bothways.data.spreadsheets import header_in
 from bothways.errors import BothwaysError, attempt
-from bothways.fingerprint import digest
-from bothways.graphs.stored import read_graph
+from bothways.graphs.graph import read_graph
+from bothways.storage import digest
 
 KINDS: dict[str, FileFormat] = FORMATS | {".txt": "tsv"}  # of a file that is known to be a table
 TEST_EVERY = 10
@@ -290,3 +305,53 @@ def _part(passages: Iterator[Passage], is_test: bool) -> Iterator[Passage]:
         if is_kept:
             yield passage if follows_kept or passage.begins else replace(passage, begins=True)
         follows_kept = is_kept
+
+
+# A corpus read as prompts for the model to continue.
+#
+# Its own responses are not needed, and may be missing.
+
+PROMPT_SHAPES: list[Shape] = [*SHAPES, ("prompt",), ("instruction",), ("question",)]
+OPENING_CHARACTERS = 256  # of a passage of running text
+
+
+class PromptReader(CorpusReader):
+    usual_shapes = PROMPT_SHAPES
+
+    def passages_in(self, row: Row, shape: Shape, place: str) -> list[Passage]:
+        if len(shape) > 1 or shape == ("text",):
+            return super().passages_in(row, shape, place)
+        cell = row.cell(shape[0])
+        if shape[0] not in CHAT_COLUMNS and not isinstance(cell, list):
+            prompt = row.text(shape[0])
+            return [Passage("", prompt, place=place)] if prompt.strip() else []
+        conversation = _unanswered(read_conversation(read_messages(cell), row.fields))
+        return [Passage("", conversation.last_text, place=place, conversation=conversation)]
+
+
+@dataclass
+class PromptCorpus(Corpus):
+    reader = PromptReader
+
+    def prompts(self, opening: int = OPENING_CHARACTERS) -> Iterator[tuple[str, str | Conversation]]:
+        """Each with its place. Running text gives about that many characters of each passage."""
+        for passage in self.passages():
+            if passage.conversation is not None:
+                yield passage.place, _unanswered(passage.conversation)
+            elif self.settings.chat:
+                yield (
+                    passage.place,
+                    Conversation([{"role": "user", "content": passage.prompt or passage.text}]),
+                )
+            elif passage.prompt is not None:
+                yield passage.place, passage.prompt
+            else:
+                space = BETWEEN_WORDS.search(passage.text, opening // 2, opening)
+                yield passage.place, passage.text[: space.start() if space else opening]
+
+
+def _unanswered(conversation: Conversation) -> Conversation:
+    asked = [at for at, message in enumerate(conversation.messages) if message["role"] != "assistant"]
+    if not asked:
+        raise BothwaysError("The conversation has nothing to answer", 'add a message with "role": "user"')
+    return conversation.up_to(asked[-1] + 1)

@@ -13,7 +13,7 @@ from bothways.data.conversation import is_message_list
 from bothways.data.files import FORMATS, InputFile, extension, open_rows, without_padding
 from bothways.data.rows import Row, frame_rows, is_data_frame, numbered
 from bothways.errors import BothwaysError, attempt, first_line
-from bothways.fingerprint import digest
+from bothways.storage import digest
 from bothways.tasks.registry import TASK_PREFIX, TaskData
 
 T = TypeVar("T")

@@ -13,12 +13,10 @@ from itertools import islice
 import numpy as np
 import torch
 
-from bothways.engine.batch import ForwardBatch
-from bothways.engine.layouts import LayoutReads, PendingLayouts
+from bothways.engine.batch import ForwardBatch, LayoutReads, PendingLayouts
 from bothways.engine.reductions import LOGPROB, Distribution, Read, Reduction
-from bothways.layout.builders import AnchoredCopies
+from bothways.layout.builders import AnchoredCopies, merged
 from bothways.layout.core import ROOT, Layout
-from bothways.layout.merging import merged
 from bothways.model.kv_cache import KVPool, Page
 from bothways.model.paged import PagedSequence, integers
 

@@ -6,16 +6,19 @@ is reported at once.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from bothways import limits
-from bothways.config import DataName, WindowSettings
+from bothways.config import IN_PYTHON, OWN_SAMPLES, DataName, DataSettings, WindowSettings
 from bothways.data.corpus import Corpus
 from bothways.data.packing import Chunk, windows
 from bothways.data.passages import SkipLog
-from bothways.errors import BothwaysError, first_line
-from bothways.report.progress import Reporter
+from bothways.data.sources import Source, source_of
+from bothways.errors import BothwaysError, attempt, first_line
+from bothways.report.terminal import Reporter
+from bothways.runs import RunFolder, RunRecord, stored_record
 
 if TYPE_CHECKING:
     from bothways.llm import LLM
@@ -157,3 +160,59 @@ def calibration(probabilities: Sequence[float], are_right: Sequence[bool]) -> di
     sure = [is_right for probability, is_right in answers if probability >= SURE]
     metrics = {"calibration_error": sum(map(abs, excess)) / len(answers), "sure": len(sure) / len(answers)}
     return metrics | ({"right_when_sure": sum(sure) / len(sure)} if sure else {})
+
+
+# Whether a run has been trained on the text that it is about to be measured on.
+
+DIVIDING = ("separator", "column", "prompt_column", "response_column")  # they decide what a passage is
+
+
+@dataclass(frozen=True)
+class KnownSource:
+    name: str | None  # an export names no local file
+    opening: str | None
+
+    def files(self) -> set[Path]:
+        source = None if self.name is None else attempt(source_of, self.name)
+        return {file.resolve() for file in source.files()} if isinstance(source, Source) else set()
+
+    def is_same(self, other: "KnownSource") -> bool:
+        if self.opening == other.opening or (self.name == other.name and IN_PYTHON not in str(self.name)):
+            return True
+        return bool(files := self.files()) and files == other.files()
+
+
+def has_learnt(record: RunRecord | None, origin: Path | None, settings: DataSettings) -> bool:
+    """Whether that run, or one that it began from, was trained on any of what those settings read."""
+    records = [one for one in _lineage(record, origin) if "data" in one.settings and not one.is_drafter]
+    if not records:
+        return False
+    measured = [KnownSource(source.name, source.opening()) for source in Corpus(settings).sources]
+    return any(_overlaps(one, settings, measured) for one in records)
+
+
+def _lineage(record: RunRecord | None, place: Path | None) -> Iterator[RunRecord]:
+    seen = set()
+    while record is not None and place not in seen:
+        yield record
+        seen.add(place)
+        run = None if place is None else RunFolder.holding(place)
+        base = attempt(record.find_base, run.path) if run is not None and record.base else None
+        place = Path(base) if isinstance(base, str) else None
+        record = None if place is None else stored_record(place)
+
+
+def _overlaps(record: RunRecord, settings: DataSettings, measured: list[KnownSource]) -> bool:
+    names = [name for name in record.settings["data"] if name != OWN_SAMPLES]
+    trained = [KnownSource(*pair) for pair in zip_longest(names, record.corpus["openings"])]
+    if not any(one.is_same(other) or one.files() & other.files() for one in measured for other in trained):
+        return False
+    if {record.settings["part"], settings.part} != {"train", "test"}:
+        return True
+    # The two parts are apart only if the passages are counted alike: through all the sources, unless each
+    # has a weight of its own.
+    groups = [[source] for source in trained] if record.settings.get("data_weights") else [trained]
+    is_same_corpus = any(
+        len(group) == len(measured) and all(map(KnownSource.is_same, measured, group)) for group in groups
+    )
+    return not (is_same_corpus and all(record.settings[name] == getattr(settings, name) for name in DIVIDING))

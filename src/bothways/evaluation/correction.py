@@ -12,7 +12,7 @@ from bothways.config import PAIR_COLUMNS, CorrectSettings
 from bothways.data.sources import read_tables
 from bothways.errors import unwrap
 from bothways.evaluation.base import Asked, Measure, Measurement, calibration
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.results import CorrectResult
 from bothways.tables.requests import pair_in
 

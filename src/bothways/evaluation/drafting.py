@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from bothways.config import OWN_SAMPLES, AnswerSettings, DataSettings, GenerateSettings
 from bothways.data.conversation import Conversation
-from bothways.data.prompts import PromptCorpus
+from bothways.data.corpus import PromptCorpus
 from bothways.errors import unwrap
 from bothways.evaluation.base import Asked, Measure, Measurement
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 
 if TYPE_CHECKING:
     from bothways.inference.generate import TokenPrompt

@@ -24,7 +24,7 @@ from torch import Tensor
 from bothways import limits
 from bothways.config import CHAT, DECODING, DEFAULT_MODEL, GenerateSettings
 from bothways.data.conversation import Conversation
-from bothways.engine.queries import read_layouts
+from bothways.engine.engine import read_layouts
 from bothways.engine.reductions import Read, Reduction
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError, BothwaysWarning, attempt, first_line, suggest, unwrap
@@ -32,7 +32,7 @@ from bothways.evaluation.base import Measurement, missing_for_task
 from bothways.inference.generate import GenerationRequest, TokenPrompt, run_generations
 from bothways.llm import LLM, longest_window
 from bothways.options import refuse_unknown
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 
 T = TypeVar("T")
 
@@ -294,12 +294,7 @@ def find_task(name: str, folder: str | None) -> Any:
 
 
 def measure_harness(
-    name: str,
-    manager: Any,
-    limit: int | None,
-    settings: GenerateSettings,
-    engine: LLM,
-    reporter: Reporter,
+    name: str, manager: Any, limit: int | None, settings: GenerateSettings, engine: LLM, reporter: Reporter
 ) -> Measurement:
     own = {setting: getattr(settings, setting) for setting in (*DECODING, *CHAT)}
     model = HarnessModel(engine, reporter=reporter, **own)

@@ -16,9 +16,8 @@ from bothways.data.rows import Row
 from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError
 from bothways.evaluation.base import Asked, Measure, Measurement, calibration
-from bothways.inference.gaps import Template, choice_gap, line_gap
-from bothways.inference.markup import parse_template
-from bothways.report.progress import Reporter
+from bothways.inference.markup import Template, choice_gap, line_gap, parse_template
+from bothways.report.terminal import Reporter
 from bothways.results import FillResult
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ class GapTask:
 
 def _best_fills(outcome: FillResult | BothwaysError) -> list[str] | BothwaysError:
     """A search that finds nothing has not failed: it has got the item wrong."""
-    from bothways.inference.context import NothingFitsError
+    from bothways.inference.candidates import NothingFitsError
 
     if isinstance(outcome, NothingFitsError):
         return []

@@ -4,27 +4,34 @@ The last shows what parallel decoding costs in quality and gains in time, and it
 """
 
 import math
+import os
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from random import Random
 from statistics import fmean, variance
+from typing import Any
+
+import torch
 
 from bothways import limits
 from bothways.config import DECODING, DEFAULT_LENGTH, PROMPTED_LENGTH, GenerateSettings, TextTaskSettings
 from bothways.data.packing import Chunk
-from bothways.engine.queries import layout_logprobs, token_logprobs
+from bothways.engine.engine import layout_logprobs, token_logprobs
 from bothways.engine.scheduler import Request, gather, gather_pair
 from bothways.errors import BothwaysError, unwrap
-from bothways.evaluation.base import Measurement, Windows
-from bothways.evaluation.learnt import has_learnt
-from bothways.evaluation.mauve import mauve
+from bothways.evaluation.base import Measurement, Windows, has_learnt
+from bothways.inference.conditional import ConditionalDecoder
 from bothways.inference.generate import GenerationRequest, TokenPrompt, run_generations
 from bothways.llm import LLM
 from bothways.methods.acgpt import sample_blocks, sample_infill, sample_short_gaps, with_prompt
-from bothways.report.progress import Reporter
+from bothways.model.load import load_model
+from bothways.model.support import checked_runner
+from bothways.report.terminal import Reporter
 
 QUERIES: dict[str, Callable[[int, Random], set[int]]] = {
     "train": sample_blocks,
@@ -216,3 +223,62 @@ def _usual_length(task: str, engine: LLM, has_prompts: bool) -> int:
     if engine.record is not None and not engine.method.is_drafter:
         return engine.trained_length
     return min(PROMPTED_LENGTH if has_prompts else DEFAULT_LENGTH, engine.window - 1)
+
+
+# The quality of conditional samples, by MAUVE, which is 1 if they cannot be told from the data.
+
+
+def mauve(engine: LLM, windows: Iterable[Chunk], seed: int, judge: str) -> dict[str, float]:
+    """Each window keeps a prefix and a suffix, as in the infilling query, and its middle is sampled."""
+    from mauve import compute_mauve
+
+    engine.runner.require_layouts()
+    device, tokenizer = engine.runner.device, engine.tokenizer
+    loaded = load_model(judge, device, torch.float32)
+    judge_runner, judge_tokenizer = checked_runner(loaded.model, loaded.tokenizer)
+
+    def features(tokens: list[int]) -> Any:
+        """A mean over the text. MAUVE's usual last token would lie in the suffix, which all texts share."""
+        text = tokenizer.to_bytes(tokens).decode(errors="replace")
+        ids = [judge_tokenizer.bos, *judge_tokenizer.encode(text).tokens][: judge_runner.context]
+        with torch.no_grad():
+            states = loaded.model.base_model(input_ids=torch.tensor([ids], device=device), use_cache=False)[0]
+        return states[0, 1:].float().mean(0).cpu()
+
+    def request(number: int, window: Chunk) -> Request[list[list[int]]]:
+        rng, example = Random(f"{seed}:{number}"), engine.example(window.tokens, window.prompt)
+        given, asked = with_prompt(example, sample_infill(len(window.tokens) - window.prompt, rng))
+        with_future = ConditionalDecoder(engine, window.tokens, given, asked, rng).in_method_order()
+        without = ConditionalDecoder(engine, window.tokens, set(range(asked[0])), asked, rng)
+        drawn = yield from gather(
+            [
+                holes.sample(1, lambda _, __, token: bool(tokenizer.token_bytes[token]))
+                for holes in (with_future, without)
+            ]
+        )
+        # Only the middle is the model's, so every text ends with the true suffix.
+        end = asked[-1] + 1
+        return [window.tokens, *(path.tokens[:end] + window.tokens[end:] for [path] in drawn)]
+
+    outcomes = engine.run(request(*numbered) for numbered in enumerate(windows))
+    rows = [torch.stack([*map(features, unwrap(texts))]) for texts in outcomes]
+    true, *sampled = torch.stack(rows, dim=1).numpy()
+    with _without_native_warnings():
+        scores = [
+            float(compute_mauve(p_features=true, q_features=own, seed=seed % 2**30).mauve) for own in sampled
+        ]
+    return dict(zip(("mauve", "mauve_no_future"), scores, strict=True))
+
+
+@contextmanager
+def _without_native_warnings() -> Iterator[None]:
+    """faiss complains, from C, that ten points a cluster are few. That is MAUVE's own choice."""
+    sys.stderr.flush()
+    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+        os.close(nowhere)

@@ -16,7 +16,7 @@ from bothways.data.passages import Passage, SkipLog
 from bothways.data.sources import read_tables
 from bothways.errors import BothwaysError, unwrap
 from bothways.evaluation.base import Asked, Measure, Measurement
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.results import GenerateResult
 from bothways.tasks import sudoku
 from bothways.tasks.base import Problem, ProblemSet

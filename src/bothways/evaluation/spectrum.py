@@ -25,14 +25,13 @@ from bothways.errors import BothwaysError
 from bothways.evaluation.base import Windows
 from bothways.llm import LLM
 from bothways.methods.base import Objective
-from bothways.methods.batch import Batch
-from bothways.methods.losses import Term
+from bothways.methods.batch import Batch, Term
 from bothways.methods.registry import method_from_record
 from bothways.model.device import activation_bytes, require_memory, with_gradients
 from bothways.model.fresh import SIZES, fresh_model
 from bothways.model.hooks import decoder_layers
 from bothways.model.load import load_base
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.runs import TERMS, RunFolder
 
 # Eigenvalues of n vectors come out within about 2 sqrt(n / SKETCH_SIZE): 3% for 64.

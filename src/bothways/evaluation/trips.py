@@ -11,13 +11,12 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bothways.config import GenerateSettings
-from bothways.data.rows import Row, find_column
+from bothways.data.rows import Row, TextFile, find_column
 from bothways.data.sources import read_tables
-from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt
 from bothways.evaluation.base import Asked, Measure, Measurement
 from bothways.evaluation.problems import ProblemTask, generate_responses
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 
 if TYPE_CHECKING:
     from bothways.llm import LLM

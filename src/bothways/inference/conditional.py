@@ -12,13 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from bothways.config import FillSettings
-from bothways.engine.queries import next_logprobs
+from bothways.engine.engine import next_logprobs
 from bothways.engine.reductions import best_first, exponential_noise, stacked
 from bothways.engine.scheduler import Request
 from bothways.engine.trie import ConditionalTrie
-from bothways.inference.candidates import log_total
-from bothways.inference.context import around, continuing
-from bothways.inference.gaps import Template
+from bothways.inference.candidates import around, continuing, log_total
+from bothways.inference.markup import Template
 from bothways.llm import LLM
 from bothways.results import Fill, FillResult
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bothways.engine.trie import Node
 from bothways.inference.candidates import Candidate, Search
-from bothways.inference.gaps import Gap, word_start
+from bothways.inference.markup import Gap, word_start
 from bothways.model.device import to_device
 from bothways.model.tokenizer import Tokenizer
 

@@ -22,12 +22,18 @@ from bothways import limits
 from bothways.config import CorrectSettings
 from bothways.engine.scheduler import Request, failing, gather
 from bothways.errors import BothwaysError
-from bothways.inference.candidates import log_total
-from bothways.inference.channel import DOUBLED, HYPHENATION, LONGEST_WORD, Channel, Lexicon
-from bothways.inference.context import continuing
-from bothways.inference.gaps import UNSPACED
-from bothways.inference.readings import Change, Reading, reading_of
-from bothways.inference.words import WORD_RULES
+from bothways.inference.candidates import continuing, log_total
+from bothways.inference.channel import (
+    DOUBLED,
+    HYPHENATION,
+    LONGEST_WORD,
+    Change,
+    Channel,
+    Lexicon,
+    Reading,
+    reading_of,
+)
+from bothways.inference.markup import UNSPACED, WORD_RULES
 from bothways.llm import LLM
 from bothways.model.tokenizer import Tokenizer
 from bothways.results import Alternative, CorrectResult, Edit

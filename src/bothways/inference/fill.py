@@ -12,15 +12,22 @@ from bothways.engine.reductions import seed_for
 from bothways.engine.scheduler import Request, failing
 from bothways.engine.trie import TokenTrie
 from bothways.errors import BothwaysError
-from bothways.inference.boundaries import Boundary
-from bothways.inference.candidates import Fills, Search, Selector, log_total
+from bothways.inference.candidates import (
+    LOCAL_CONTEXT,
+    Effort,
+    Fills,
+    LeftContext,
+    Search,
+    Selector,
+    group_gaps,
+    log_total,
+    nothing_fits,
+)
 from bothways.inference.conditional import NOT_CONDITIONAL, fast_fill
-from bothways.inference.context import LOCAL_CONTEXT, LeftContext, group_gaps, nothing_fits
-from bothways.inference.gaps import Template, by_whole_words, split_fills
+from bothways.inference.markup import Template, by_whole_words, split_fills
 from bothways.inference.masked import masked_fill
-from bothways.inference.refine import Posterior
-from bothways.inference.search import Finalist
-from bothways.inference.widths import Effort
+from bothways.inference.search import Finalist, Posterior
+from bothways.inference.surprisal import Boundary
 from bothways.llm import LLM
 from bothways.results import Fill, FillResult
 

@@ -12,7 +12,7 @@ letters as tokens beside a mask, but only to suggest words.
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, product, starmap
@@ -23,18 +23,23 @@ import torch
 from torch import Tensor
 
 from bothways.config import FillSettings
-from bothways.engine.layouts import PendingTexts
+from bothways.engine.batch import PendingTexts
 from bothways.engine.reductions import Distribution, Read, best_first, stacked
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
-from bothways.inference.boundaries import Boundary, BoundaryLogprob
-from bothways.inference.candidates import log_total
+from bothways.inference.candidates import (
+    CHARACTERS_PER_TOKEN,
+    Effort,
+    around,
+    continuing,
+    log_total,
+    nothing_fits,
+)
 from bothways.inference.constraint import may_grow, whole_text
-from bothways.inference.context import CHARACTERS_PER_TOKEN, around, continuing, nothing_fits
-from bothways.inference.gaps import UNSPACED, Gap, Template, within, word_end, word_start
-from bothways.inference.widths import Effort
+from bothways.inference.markup import UNSPACED, Gap, Template, within, word_end, word_start
+from bothways.inference.surprisal import Boundary, BoundaryLogprob, TokenMeasures, TokenScores
 from bothways.llm import LLM
-from bothways.model.masked import MaskedRunner
+from bothways.model.runner import MaskedRunner
 from bothways.results import Fill, FillResult
 
 TOKEN_PENALTY = (
@@ -361,3 +366,27 @@ def masked_fill(engine: LLM, template: Template, settings: FillSettings) -> Requ
         for text, offsets in [template.render(path.fills)]
     ]
     return FillResult(template.source, fills, is_windowed, True, "given_length")
+
+
+# Scoring with a masked model: pseudo-log-likelihood, with the rest of a word masked (Kauf and Ivanova 2023).
+#
+# Each token is predicted from all the others, except for the later tokens of its own word, which would give
+# it away. The sum is no probability of the text, but it ranks texts much as one would.
+
+
+def masked_scores(engine: LLM, text: str, tokens: list[int], skipped: int) -> Request[TokenScores]:
+    """The first `skipped` tokens are context, and are not predicted."""
+    mask, words = cast(MaskedRunner, engine.runner).mask, engine.tokenizer.word_ids(text)
+    measures, measured = TokenMeasures(engine.tokenizer), [[0.0] * 4] * (len(tokens) + 1)
+    engine.expected_tokens += (len(tokens) - skipped) * min(len(tokens), engine.window)
+
+    def texts() -> Iterable[tuple[list[int], dict[int, Read]]]:
+        for index in range(skipped, len(tokens)):
+            window = around(engine, index, index + 1, len(tokens))
+            assert window is not None
+            masked = [mask if at >= index and words[at] == words[index] else tokens[at] for at in window]
+            store = partial(measured.__setitem__, index)
+            yield masked, {index - window.start: Read(measures, (tokens[index], Boundary.NONE), store)}
+
+    yield [PendingTexts(texts())]
+    return TokenScores.of(measured)

@@ -25,8 +25,7 @@ from torch import Tensor
 from bothways.config import TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.builders import AnchoredCopies
-from bothways.layout.core import Layout
-from bothways.layout.sparse import Ranges
+from bothways.layout.core import Layout, Ranges
 from bothways.methods.base import Causal, Method
 from bothways.methods.batch import Example
 

@@ -15,8 +15,7 @@ from bothways.config import TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.builders import AnchoredCopies, causal_layout
 from bothways.layout.core import Layout
-from bothways.methods.batch import Batch, Example
-from bothways.methods.losses import CrossEntropy, LayerTerm, Term
+from bothways.methods.batch import Batch, CrossEntropy, Example, LayerTerm, Term
 from bothways.methods.sampler import CausalSampler, QuerySampler, Sampler
 from bothways.model.runner import ModelRunner
 from bothways.options import validated

@@ -13,8 +13,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field
 
-from bothways.layout.core import Layout
-from bothways.layout.sparse import Ranges
+from bothways.layout.core import Layout, Ranges
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.diffusion import Denoising

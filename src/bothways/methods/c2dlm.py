@@ -21,9 +21,8 @@ from torch import Tensor
 
 from bothways.errors import BothwaysError
 from bothways.layout.core import Layout
-from bothways.methods.batch import Batch
+from bothways.methods.batch import Batch, Term
 from bothways.methods.guided import Guided
-from bothways.methods.losses import Term
 from bothways.model.runner import ModelRunner
 
 

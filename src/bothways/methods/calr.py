@@ -27,9 +27,8 @@ from bothways.config import TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.builders import causal_layout
 from bothways.layout.core import Layout
-from bothways.methods.batch import Batch, Example
+from bothways.methods.batch import Batch, Example, Term
 from bothways.methods.guided import Guided
-from bothways.methods.losses import Term
 from bothways.methods.sampler import Sampler
 from bothways.model.runner import ModelRunner
 

@@ -17,11 +17,9 @@ import torch
 from pydantic import Field
 
 from bothways.errors import BothwaysError
-from bothways.layout.core import Layout
-from bothways.layout.sparse import Ranges
+from bothways.layout.core import Layout, Ranges
 from bothways.methods.base import Method
-from bothways.methods.batch import Batch, Example
-from bothways.methods.losses import CrossEntropy, Term
+from bothways.methods.batch import Batch, CrossEntropy, Example, Term
 from bothways.methods.sampler import DecodeStep, Generation, Sampler
 
 

@@ -21,12 +21,10 @@ from torch import Tensor
 from bothways.config import TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.builders import AnchoredCopies
-from bothways.layout.core import Layout
-from bothways.layout.sparse import Ranges
+from bothways.layout.core import Layout, Ranges
 from bothways.methods.base import Method
-from bothways.methods.batch import Batch, Example
+from bothways.methods.batch import Batch, Example, Term
 from bothways.methods.greenshell import FieldEnergy, GreenShell, ShellLayout
-from bothways.methods.losses import Term
 from bothways.methods.sampler import CausalSampler, Sampler
 
 MaskAttention = Literal["block", "causal", "alone"]

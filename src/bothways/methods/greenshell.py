@@ -29,9 +29,8 @@ from bothways.config import GenerateSettings, TrainSettings
 from bothways.errors import BothwaysError
 from bothways.layout.core import Layout
 from bothways.methods.base import Method
-from bothways.methods.batch import Batch, Example
+from bothways.methods.batch import Batch, CrossEntropy, Example, LayerTerm, Term
 from bothways.methods.block import BlockSampler, block_layout
-from bothways.methods.losses import CrossEntropy, LayerTerm, Term
 from bothways.methods.sampler import Generation, Prediction, Sampler
 from bothways.model.runner import ModelRunner
 

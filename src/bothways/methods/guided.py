@@ -14,13 +14,11 @@ from pydantic import Field
 
 from bothways.errors import BothwaysError
 from bothways.graphs.graph import Graph
-from bothways.layout.core import Layout
-from bothways.layout.sparse import SparseGuide
+from bothways.layout.core import Layout, SparseGuide
 from bothways.methods.base import Causal, Method
-from bothways.methods.batch import Example
+from bothways.methods.batch import Example, Term
 from bothways.methods.block import Block
 from bothways.methods.diffusion import Diffusion
-from bothways.methods.losses import Term
 
 PLAIN_METHODS: dict[str, type[Method]] = {"diffusion": Diffusion, "block": Block, "causal": Causal}
 

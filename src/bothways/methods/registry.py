@@ -17,8 +17,8 @@ from bothways.runs import RECORDED_TRAITS, RunRecord
 BUILT_IN = {
     "causal": "base.Causal",
     "acgpt": "acgpt.ACGPT",
-    "sigma": "sigma.Sigma",
-    "mlm": "mlm.MLM",
+    "sigma": "baselines.Sigma",
+    "mlm": "baselines.MLM",
     "diffusion": "diffusion.Diffusion",
     "block": "block.Block",
     "greenshell": "greenshell.GreenShell",
@@ -96,7 +96,7 @@ def method_from_record(record: dict[str, Any]) -> Method:
 def adapted_to(
     method: Method, is_pretrained: bool, record: RunRecord | None, chosen: Collection[str]
 ) -> Method:
-    """With the settings that keep the attention of the run that it starts from, unless the user chose others."""
+    """With the settings that keep its base run's attention, unless the user chose others."""
     base = None if record is None else method_from_record(record.method).plain
     inherited = {} if base is None else method.inherited_settings(base)
     for name, value in inherited.items():

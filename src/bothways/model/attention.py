@@ -19,11 +19,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from bothways.layout.core import ROOT, Layout
-from bothways.layout.sparse import Ranges
-from bothways.model import tiles
-from bothways.model.current import CurrentPass
+from bothways.layout.core import ROOT, Layout, Ranges
+from bothways.model import kernels
 from bothways.model.device import to_device
+from bothways.model.hooks import CurrentPass
 from bothways.model.kernels import AttentionInputs, repeat_kv
 from bothways.model.recurrent import Mixer, Paths
 
@@ -82,7 +81,7 @@ class SequenceInput:
 
     layout: Layout
     _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
-    _strips: dict[tuple[int | None, torch.device], list[tiles.Strip]] = field(default_factory=dict)
+    _strips: dict[tuple[int | None, torch.device], list[kernels.Strip]] = field(default_factory=dict)
 
     @property
     def is_long(self) -> bool:
@@ -111,11 +110,11 @@ class SequenceInput:
             self._masks[window, device] = like.new_full(sees.shape, -torch.inf).masked_fill_(sees, 0)
         return self._masks[window, device]
 
-    def strips(self, window: int | None, like: Tensor) -> list[tiles.Strip]:
+    def strips(self, window: int | None, like: Tensor) -> list[kernels.Strip]:
         layout, window = self.layout, self.window(window)
         if (window, like.device) not in self._strips:
             assert layout.ranges is not None
-            self._strips[window, like.device] = tiles.strips(layout.ranges, layout.positions, window, like)
+            self._strips[window, like.device] = kernels.strips(layout.ranges, layout.positions, window, like)
         return self._strips[window, like.device]
 
     @cached_property
@@ -189,7 +188,7 @@ class AttentionMetadata:
             bounds = [
                 one.ranges.bounds + start for one, start in zip(layouts, starts, strict=False) if one.ranges
             ]
-            self._block_masks[window, device] = tiles.block_mask(
+            self._block_masks[window, device] = kernels.block_mask(
                 Ranges(torch.cat(bounds)), self.positions, window, device
             )
         return self._block_masks[window, device]
@@ -232,7 +231,7 @@ class PackedAttention:
     def flex(self) -> Tensor:
         given = self._given
         mask = self._metadata.block_mask(given.window, given.query.device)
-        return tiles.flex(*self._inputs, mask, given.scale, given.softcap, given.sinks).transpose(1, 2)
+        return kernels.flex(*self._inputs, mask, given.scale, given.softcap, given.sinks).transpose(1, 2)
 
     def one_by_one(self) -> Tensor:
         parts = (packed.split_with_sizes(self._metadata.lengths, dim=2) for packed in self._inputs)
@@ -250,7 +249,7 @@ class PackedAttention:
             self._metadata.fused
             and not self._given.dropout
             and all(sequence.layout.ranges for sequence in self._metadata.sequences)
-            and tiles.flex_error(value.device, value.dtype, heads, value.shape[1], width) is None
+            and kernels.flex_error(value.device, value.dtype, heads, value.shape[1], width) is None
         )
 
     def _alone(self, sequence: SequenceInput, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -260,11 +259,13 @@ class PackedAttention:
         if not sequence.is_long:
             return given.attended(q, k, v, sequence.mask(given.window, v))
         strips = sequence.strips(given.window, v)
-        if tiles.suits_tiled_flash(given):
-            output: Tensor = tiles.TiledFlash.apply(q, repeat_kv(k, q), repeat_kv(v, q), strips, given.scale)  # type: ignore[no-untyped-call]
+        if kernels.suits_tiled_flash(given):
+            output: Tensor = kernels.TiledFlash.apply(
+                q, repeat_kv(k, q), repeat_kv(v, q), strips, given.scale
+            )  # type: ignore[no-untyped-call]
             return output
 
-        def attended(strip: tiles.Strip, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attended(strip: kernels.Strip, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return given.attended(q[:, :, strip.queries], strip.keys_of(k), strip.keys_of(v), strip.mask(v))
 
         run = partial(checkpoint, attended, use_reentrant=False) if self._metadata.fused else attended

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from bothways.model.device import release_free_memory
-from bothways.model.gated_adapter import GatedLoRA, current_gate
+from bothways.model.hooks import GatedLoRA, current_gate
 
 TYPICAL_ROWS = 64
 # For batches of many tokens, for decode steps, or the model's own layers, which have gradients.

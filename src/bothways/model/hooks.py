@@ -1,16 +1,18 @@
-"""Reading and changing the hidden states between a model's layers, whatever its family calls them."""
+"""Reaching into a stock model's layers: its hidden states, its head, and an adapter on only some slots."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from bothways.errors import BothwaysError
+
+# Reading and changing the hidden states between a model's layers, whatever its family calls them.
 
 # Gets a depth and the hidden states there [slots, width], and returns the states to continue with.
 # Depth 0 is the embeddings.
@@ -127,3 +129,86 @@ def untie_head(model: Any) -> None:
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
+
+
+# The forward pass that is under way, for the layers that we stand in for.
+#
+# Many families do not hand a keyword of `forward` down to their layers, so it cannot travel that way. Passes
+# take turns under one lock. It is no thread-local, since a GPU's backward pass runs in other threads.
+
+
+class CurrentPass:
+    """A context in which `CurrentPass.metadata` is this one. It can be entered any number of times."""
+
+    metadata: ClassVar[Any] = None
+
+    def __init__(self, metadata: Any) -> None:
+        self._metadata = metadata
+        self._outer: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(CurrentPass.metadata)
+        CurrentPass.metadata = self._metadata
+
+    def __exit__(self, *error: object) -> None:
+        CurrentPass.metadata = self._outer.pop()
+
+
+def checkpoint_contexts() -> tuple[AbstractContextManager[None], CurrentPass]:
+    """A checkpointed layer runs again in the backward pass, after other forward passes may have."""
+    return nullcontext(), CurrentPass(CurrentPass.metadata)
+
+
+# A LoRA adapter that acts only on some slots: AC-GPT's copies, or a drafter's masks.
+#
+# All other slots run on the base weights, so it cannot be merged. A forward pass says which of its slots are
+# adapted. One that has none, such as transformers' own, is exactly the base model's.
+
+
+class GatedLoRA:
+    """Stands in for the forward method of one of peft's layers."""
+
+    def __init__(self, layer: Any) -> None:
+        [self._name] = layer.lora_A
+        self._layer, self._dtype = layer, layer.lora_A[self._name].weight.dtype
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        layer, name = self._layer, self._name
+        outputs: Tensor = layer.base_layer(inputs)
+        if (gate := current_gate(inputs)) is None:
+            return outputs
+        rows = inputs.flatten(0, -2)
+        if not torch.is_autocast_enabled(rows.device.type):
+            rows = rows.to(self._dtype)
+        low_rank = layer.lora_A[name](layer.lora_dropout[name](rows))
+        low_rank = (low_rank * (gate * layer.scaling[name])).to(outputs.dtype)
+        up = layer.lora_B[name].weight.to(outputs.dtype)
+        return torch.addmm(outputs.flatten(0, -2), low_rank, up.T).view(outputs.shape)
+
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """Down [inputs, rank] and up [rank, outputs], whose product is the update."""
+        layer, name = self._layer, self._name
+        return layer.lora_A[name].weight.detach().T, layer.lora_B[name].weight.detach().T * layer.scaling[
+            name
+        ]
+
+
+def current_gate(inputs: Tensor) -> Tensor | None:
+    """[slots, 1]: 1 for a slot that is adapted and 0 for the others. None if the pass has no such slots."""
+    current = CurrentPass.metadata
+    if current is None or current.gate is None:
+        return None
+    gate: Tensor = current.gate
+    if inputs.numel() != len(gate) * inputs.shape[-1]:  # as in an expert
+        raise BothwaysError(
+            "A layer of this model gets only some of the tokens, so its adapter cannot tell which they are",
+            "name other --target-modules",
+        )
+    return gate.to(inputs.device)
+
+
+def gate_adapter(model: Any) -> None:
+    """`model` is peft's."""
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            module.forward = GatedLoRA(module)

@@ -1,11 +1,25 @@
-"""One attention call, and the one place that chooses its kernel."""
+"""The kernels of attention: one call, the tiles of a long layout, and the weights themselves."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from bothways.errors import first_line
+from bothways.layout.core import Layout, Ranges
+from bothways.model.device import to_device
+
+# One attention call, and the one place that chooses its kernel.
 
 # Not cuDNN's, which builds a plan for each new shape.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -61,3 +75,284 @@ class AttentionInputs:
 def repeat_kv(shared: Tensor, query: Tensor) -> Tensor:
     group_size = query.shape[1] // shared.shape[1]
     return shared if group_size == 1 else shared.repeat_interleave(group_size, dim=1)
+
+
+# Attention over long layouts, which skips the tiles of the mask that hold nothing.
+#
+# The ranges of a layout say which tiles are empty, full or partial. CUDA hands that to flex attention. A CPU
+# runs its flash kernel once for each run of tiles, and merges the results by their normalisers.
+
+EMPTY, PARTIAL, FULL = range(3)
+TILE_QUERIES, TILE_KEYS = 256, 64
+FLEX_TILE = 128
+FLEX_VARIANTS = 256
+HIDDEN = -1e30  # not -inf: the normaliser of a row that attends to nothing in a run must still be a number
+NO_WINDOW = 2**30
+
+
+def tile_kinds(
+    ranges: Ranges, positions: Tensor, window: int | None, height: int, width: int
+) -> NDArray[Any]:
+    """[rows of tiles, columns of tiles]: EMPTY, PARTIAL or FULL. A window may leave an empty one PARTIAL."""
+    count, bounds = len(ranges), ranges.bounds.numpy()
+    starts, ends = bounds[:, ::2], bounds[:, 1::2]
+    rows = np.broadcast_to(np.arange(count)[:, None] // height, starts.shape)
+    shape = -(-count // height), -(-count // width) + 1
+
+    def covering(first: NDArray[Any], end: NDArray[Any]) -> NDArray[Any]:
+        """How many ranges of each tile's slots cover it, as a running sum of their edges."""
+        edges, is_real = np.zeros(shape, np.int32), (first < end) & (starts < ends)
+        np.add.at(edges, (rows[is_real], first[is_real]), 1)
+        np.add.at(edges, (rows[is_real], end[is_real]), -1)
+        return edges.cumsum(1)[:, :-1]
+
+    is_touched = covering(starts // width, -(-ends // width)) > 0
+    is_full = covering(-(-starts // width), ends // width) == np.bincount(rows[:, 0])[:, None]
+    if window is not None:
+        (first, last), (first_key, last_key) = (
+            [
+                extreme.reduceat(positions.numpy(), np.arange(0, count, size))
+                for extreme in (np.minimum, np.maximum)
+            ]
+            for size in (height, width)
+        )
+        is_touched &= np.maximum(first[:, None] - last_key, first_key - last[:, None]) < window
+        is_full &= np.maximum(last[:, None] - first_key, last_key - first[:, None]) < window
+    kinds: NDArray[Any] = is_touched.astype(np.int8) + is_full
+    return kinds
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some queries, with each run of keys that they reach. A run that is wholly visible has no mask."""
+
+    queries: slice
+    runs: list[tuple[slice, Tensor | None]]
+
+    def keys_of(self, packed: Tensor) -> Tensor:
+        return torch.cat([packed[:, :, keys] for keys, _ in self.runs], 2)
+
+    def mask(self, like: Tensor) -> Tensor:
+        """Additive, over all its runs."""
+        height = self.queries.stop - self.queries.start
+        parts = [like.new_zeros(height, k.stop - k.start) if mask is None else mask for k, mask in self.runs]
+        return torch.cat(parts, 1)
+
+
+def strips(ranges: Ranges, positions: Tensor, window: int | None, like: Tensor) -> list[Strip]:
+    count, hidden = len(ranges), max(HIDDEN, torch.finfo(like.dtype).min / 2)
+    placed, places = Ranges(to_device(ranges.bounds, like.device)), to_device(positions, like.device)
+    slots = torch.arange(count, device=like.device)
+
+    def runs(queries: slice, kinds: NDArray[Any]) -> Iterator[tuple[slice, Tensor | None]]:
+        end = 0
+        for kind, alike in groupby(kinds.tolist()):
+            keys = slice(end, end := min(count, end + TILE_KEYS * len([*alike])))
+            if kind == FULL:
+                yield keys, None
+            elif kind == PARTIAL:
+                visible = placed.contains(slots[queries, None], slots[keys])
+                if window is not None:
+                    visible &= (places[queries, None] - places[keys]).abs() < window
+                yield keys, like.new_full(visible.shape, hidden).masked_fill_(visible, 0)
+
+    every = tile_kinds(ranges, positions, window, TILE_QUERIES, TILE_KEYS)
+    rows = (slice(start, min(count, start + TILE_QUERIES)) for start in range(0, count, TILE_QUERIES))
+    return [Strip(queries, [*runs(queries, kinds)]) for queries, kinds in zip(rows, every, strict=True)]
+
+
+def suits_tiled_flash(given: AttentionInputs) -> bool:
+    has_one_width = given.query.shape[-1] == given.value.shape[-1]
+    return given.is_fused and given.query.is_cpu and not given.dropout and has_one_width
+
+
+class TiledFlash(torch.autograd.Function):
+    """It saves only its output and normalisers, and copies no keys. Tensors are [1, heads, slots, width]."""
+
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Strip], scale: float
+    ) -> Tensor:
+        outputs, normalisers = [], []
+        for strip in tiles:
+            parts = [
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    query[:, :, strip.queries],
+                    key[:, :, keys],
+                    value[:, :, keys],
+                    attn_mask=mask,
+                    scale=scale,
+                )
+                for keys, mask in strip.runs
+            ]
+            each, log_sums = map(torch.stack, zip(*parts, strict=True))
+            outputs.append((each * log_sums.softmax(0)[..., None]).sum(0).to(value.dtype))
+            normalisers.append(log_sums.logsumexp(0))
+        output = torch.cat(outputs, 2)
+        context.save_for_backward(query, key, value, output, torch.cat(normalisers, 2))
+        context.tiles, context.scale = tiles, scale
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, normaliser = context.saved_tensors
+        totals = [torch.zeros_like(one, dtype=normaliser.dtype) for one in (query, key, value)]
+        for strip in context.tiles:
+            own, q, attended, log_sum = (
+                one[:, :, strip.queries] for one in (gradient, query, output, normaliser)
+            )
+            for keys, mask in strip.runs:
+                # Given the whole row's output and normaliser, a run's gradient needs nothing from the others.
+                parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *(own, q, key[:, :, keys], value[:, :, keys], attended, log_sum, 0.0, False),
+                    attn_mask=mask,
+                    scale=context.scale,
+                )
+                for total, place, part in zip(totals, (strip.queries, keys, keys), parts, strict=True):
+                    total[:, :, place] += part
+        return *totals, None, None
+
+
+def block_mask(ranges: Ranges, positions: Tensor, window: int | None, device: torch.device) -> Any:
+    """Flex attention's mask, for whole tiles. All that differs between methods is the contents of tensors."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    # Padding attends to itself alone.
+    padding = torch.arange(len(ranges), len(ranges) + -len(ranges) % FLEX_TILE)
+    ranges = Ranges(torch.cat([ranges.bounds, Ranges.of(padding, padding + 1).bounds]))
+    positions = torch.cat([positions, positions[-1].expand(len(padding))])
+    start, end, later_start, later_end = (to_device(one.contiguous(), device) for one in ranges.bounds.T)
+    places, reach = to_device(positions, device), to_device(np.array(window or NO_WINDOW), device)
+
+    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        in_first = (start[query] <= key) & (key < end[query])
+        in_second = (later_start[query] <= key) & (key < later_end[query])
+        return (in_first | in_second) & ((places[query] - places[key]).abs() < reach)
+
+    kinds = tile_kinds(ranges, positions, window, FLEX_TILE, FLEX_TILE)[None, None]
+    counts, columns, full_counts, full_columns = [
+        to_device(numbers, device, torch.int32)
+        for chosen in (kinds == PARTIAL, kinds == FULL)
+        for numbers in (chosen.sum(-1), np.argsort(~chosen, kind="stable"))
+    ]
+    return BlockMask.from_kv_blocks(counts, columns, full_counts, full_columns, FLEX_TILE, mask_mod)
+
+
+def flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    from torch.nn.attention.flex_attention import AuxRequest
+
+    def capped(score: Tensor, *_: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score / softcap)
+
+    count = query.shape[2]
+    padded = (
+        torch.nn.functional.pad(one.to(value.dtype), (0, 0, 0, -count % FLEX_TILE))
+        for one in (query, key, value)
+    )
+    options = {"score_mod": softcap and capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    if sinks is None:
+        output = compiled_flex()(*padded, **options)
+    else:
+        output, extra = compiled_flex()(*padded, **options, return_aux=AuxRequest(lse=True))
+        output = output * (extra.lse - sinks.view(1, -1, 1)).sigmoid()[..., None].to(output.dtype)
+    return cast(Tensor, output[:, :, :count])
+
+
+@cache
+def compiled_flex() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    # Each head width, precision and cap is a variant, and past dynamo's limit one would run unfused.
+    return torch._dynamo.config.patch(recompile_limit=FLEX_VARIANTS)(
+        torch.compile(flex_attention, dynamic=True)
+    )
+
+
+@cache
+def flex_error(
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int
+) -> str | None:
+    """Why flex attention cannot run here, or None once it has matched dense attention, with gradients."""
+    if device.type != "cuda":
+        return f"it has no backward pass on {device.type}"
+    slots, rng = torch.arange(2 * FLEX_TILE + 9), torch.Generator().manual_seed(0)
+    ranges = Ranges.of(0, slots // 2, slots, slots + 1)
+    inputs = [
+        torch.randn(1, count, len(slots), width, generator=rng).to(device, dtype).requires_grad_()
+        for count in (heads, key_heads, key_heads)
+    ]
+    # It may be asked inside a checkpointed layer, whose hooks must not see these tensors.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda one: one):
+        dense = torch.nn.functional.scaled_dot_product_attention(
+            inputs[0], inputs[1], inputs[2], ranges.dense().to(device), enable_gqa=True
+        )
+        try:
+            mask = block_mask(ranges, slots, None, device)
+            outputs = flex(inputs[0], inputs[1], inputs[2], mask, width**-0.5, None, None), dense
+            results = [(one, *torch.autograd.grad(one.square().sum(), inputs)) for one in outputs]
+        except Exception as error:  # it needs Triton and a C compiler, and its failures have many types
+            return first_line(error)
+    is_close = all(
+        (ours - theirs).norm() < 0.05 * theirs.norm() for ours, theirs in zip(*results, strict=True)
+    )
+    return None if is_close else "it disagrees with dense attention"
+
+
+# Where a prediction's attention goes, for losses and figures that read it.
+
+KEPT_WEIGHTS = 2**22  # more attention weights than this in a layer are recomputed in the backward pass
+
+
+def attention_shares(
+    layers: Sequence[AttentionInputs], layouts: Sequence[Layout], rows: Sequence[Tensor], by_value: bool
+) -> tuple[Tensor, Tensor]:
+    """For those predictions of each layout in turn: shares of attention [rows, longest], and their mask.
+
+    A share is a mean over heads and layers. `by_value` weighs it by the norm of the value that it fetches.
+    """
+    queries, keys, masks, start = [], [], [], 0
+    longest = max(map(len, layouts))
+    for layout, own in zip(layouts, rows, strict=True):
+        if len(own):
+            queries.append(start + layout.slots[own])
+            keys.append(start + torch.arange(longest).clamp(max=len(layout) - 1))
+            visible = layout.attends(layout.slots[own, None], torch.arange(len(layout)))
+            masks.append(torch.nn.functional.pad(visible, (0, longest - len(layout))))
+        start += len(layout)
+    device, positions = layers[0].query.device, torch.cat([layout.positions for layout in layouts])
+    asking, seen = pad_sequence(queries, batch_first=True, padding_value=-1), torch.stack(keys)
+    sees = pad_sequence(masks, batch_first=True)  # [layouts, rows, longest]
+    real, is_padding, asking = (asking >= 0).flatten().nonzero()[:, 0], asking < 0, asking.clamp(min=0)
+    real, is_padding, asking, seen, sees, positions = (
+        to_device(one, device) for one in (real, is_padding, asking, seen, sees, positions)
+    )
+
+    def gathered(packed: Tensor, slots: Tensor) -> Tensor:
+        chosen = packed[0].transpose(0, 1).index_select(0, slots.flatten())
+        return chosen.view(*slots.shape, *chosen.shape[1:]).transpose(1, 2)  # [layouts, heads, slots, width]
+
+    def over_heads(layer: AttentionInputs) -> Tensor:
+        visible = sees
+        if layer.window is not None:
+            visible = sees & ((positions[asking][:, :, None] - positions[seen][:, None]).abs() < layer.window)
+        mask = torch.where(visible | is_padding[:, :, None], 0.0, -torch.inf)[:, None]
+        weights = layer.weights(gathered(layer.query, asking), gathered(layer.key, seen), mask)
+        if by_value:
+            lengths = gathered(torch.linalg.vector_norm(layer.value, dim=-1, keepdim=True), seen)
+            weights = weights * repeat_kv(lengths, layer.query).mT
+        return weights.sum(1)
+
+    is_large = sees.numel() * layers[0].query.shape[1] > KEPT_WEIGHTS
+    run = partial(checkpoint, over_heads, use_reentrant=False) if is_large else over_heads
+    shares = sum(map(run, layers[1:]), run(layers[0])).flatten(0, 1).index_select(0, real)
+    return shares / shares.sum(1, keepdim=True).clamp(min=1e-12), sees.flatten(0, 1).index_select(0, real)

@@ -10,30 +10,27 @@ from pathlib import Path
 from typing import Any, Final, Literal, TypeVar, cast
 
 import torch
-from huggingface_hub import (
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-)
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from transformers import (
-    AutoConfig,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from bothways.config import FRESH_RATES
 from bothways.errors import BothwaysError, first_line
 from bothways.hub import HubUnreachableError, is_not_found
-from bothways.model.classes import model_class
-from bothways.model.device import free_memory, is_out_of_memory
-from bothways.model.gated_adapter import gate_adapter
-from bothways.model.gguf import gguf_config, gguf_file, gguf_model, gguf_tokenizer
-from bothways.model.precision import NARROW, merged
-from bothways.model.published import Published, UnknownAttentionError, recognised, unknown_variant
+from bothways.model.device import NARROW, free_memory, is_out_of_memory, merged
+from bothways.model.formats import (
+    Published,
+    UnknownAttentionError,
+    gguf_config,
+    gguf_file,
+    gguf_model,
+    gguf_tokenizer,
+    model_class,
+    recognised,
+    unknown_variant,
+)
+from bothways.model.hooks import gate_adapter
 from bothways.model.shards import LATER, deferred_model, read_whole
 from bothways.model.tokenizer import Tokenizer, grow_embeddings
 from bothways.runs import (

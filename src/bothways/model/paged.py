@@ -20,8 +20,7 @@ from torch import Tensor
 from bothways.layout.core import ROOT, last_before
 from bothways.model.kernels import AttentionInputs
 from bothways.model.kv_cache import SCRATCH, Footprint, KVPool
-from bothways.model.recurrent import Mixer
-from bothways.model.states import PagedRecurrence
+from bothways.model.recurrent import Mixer, PagedRecurrence
 
 Integers = NDArray[np.int32]
 
@@ -265,11 +264,7 @@ def _group_of(members: Sequence[PagedSequence], costs: Costs) -> Group:
         count, queries = power_of_two(len(members)), power_of_two(queries)
         queries *= 1 if queries.bit_length() % 2 or queries > TILE else 2  # a power of four
         return Group(
-            count,
-            queries,
-            max(FEWEST_COLUMNS, power_of_two(columns)),
-            1 if ranks == 1 else queries,
-            is_dense,
+            count, queries, max(FEWEST_COLUMNS, power_of_two(columns)), 1 if ranks == 1 else queries, is_dense
         )
     return Group(len(members), queries, columns, ranks, is_dense)
 

@@ -22,9 +22,9 @@ from bothways.layout.core import packed_slots
 from bothways.model import attention
 from bothways.model.attention import AttentionMetadata, SequenceInput
 from bothways.model.cpu import PASSES_WORTH_FP16, Packing, WeightPacker
-from bothways.model.current import CurrentPass
-from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, to_device
+from bothways.model.device import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS, Widened, to_device
 from bothways.model.hooks import (
+    CurrentPass,
     LogitScaling,
     declared_scaling,
     decoder_layers,
@@ -34,9 +34,7 @@ from bothways.model.hooks import (
 from bothways.model.kernels import BACKENDS, AttentionInputs
 from bothways.model.kv_cache import Footprint, KVPool
 from bothways.model.paged import BatchShape, PagedBatch, PagedMetadata
-from bothways.model.precision import Widened
-from bothways.model.recurrent import Mixer, StateCache, Stops, find_mixers, reading_ancestors
-from bothways.model.states import PagedRecurrence
+from bothways.model.recurrent import Mixer, PagedRecurrence, StateCache, Stops, find_mixers, reading_ancestors
 
 NOT_A_NUMBER = "The model's output is not a number", "use --dtype float32, or check its weights"
 
@@ -207,11 +205,7 @@ class ModelRunner:
         return self.paged_logits(batch.shape, values, pool, recurrence)
 
     def paged_logits(
-        self,
-        shape: BatchShape,
-        values: Tensor,
-        pool: KVPool,
-        recurrence: PagedRecurrence | None = None,
+        self, shape: BatchShape, values: Tensor, pool: KVPool, recurrence: PagedRecurrence | None = None
     ) -> Tensor:
         """The part of that which runs on the device. It depends on nothing else, so it can be recorded."""
         metadata = PagedMetadata(shape, values, pool, recurrence)
@@ -313,3 +307,52 @@ def context_length(config: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         declared = rope.get("original_max_position_embeddings") or declared
     return int(declared) if declared is not None and declared > 0 else None
+
+
+# Masked language models, such as BERT and ModernBERT. They run their own attention, with no cache.
+
+POSITION_OFFSET = 2  # RoBERTa's positions begin after its padding index
+USUAL_WINDOW = 512  # each token is scored in a forward pass of its own, so time grows with the square
+
+
+class MaskedRunner(ModelRunner):
+    """`run_plain` puts the model's own special tokens around each text, so callers never count them."""
+
+    def __init__(self, model: Any, hf_tokenizer: Any) -> None:
+        super().__init__(model)
+        if hf_tokenizer.mask_token_id is None:
+            raise BothwaysError("The tokenizer has no mask token", "use the masked model's own tokenizer")
+        self.mask: int = hf_tokenizer.mask_token_id
+        self._padding: int = hf_tokenizer.pad_token_id or 0
+        wrapped = hf_tokenizer(hf_tokenizer.mask_token).input_ids
+        self._opening, self._closing = (
+            wrapped[: wrapped.index(self.mask)],
+            wrapped[wrapped.index(self.mask) + 1 :],
+        )
+        if self.context is not None:
+            declared = hf_tokenizer.model_max_length
+            self.context = (
+                (declared if declared <= self.context else self.context - POSITION_OFFSET) - len(wrapped) + 1
+            )
+        self.layout_error = "it is a masked model"
+
+    def require_causal(self, purpose: str) -> None:
+        raise BothwaysError(f"A masked model cannot {purpose}", "use a causal one")
+
+    def run_plain(self, texts: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]]) -> Tensor:
+        wrapped = [[*self._opening, *text, *self._closing] for text in texts]
+        width = max(map(len, wrapped))
+        tokens = torch.tensor([text + [self._padding] * (width - len(text)) for text in wrapped])
+        is_real = torch.arange(width) < torch.tensor([*map(len, wrapped)])[:, None]
+        rows = [row * width + len(self._opening) + at for row, indices in enumerate(wanted) for at in indices]
+        self.tokens_run += int(is_real.sum())
+
+        def select(_: Any, __: Any, output: Any) -> None:
+            """The head costs a third as much as all the layers, so it gets only the masks' states."""
+            states = output.last_hidden_state
+            output.last_hidden_state = states.flatten(0, 1)[torch.tensor(rows, device=states.device)][None]
+
+        with self.inference(), self.model.base_model.register_forward_hook(select):
+            given = {"input_ids": tokens.to(self.device), "attention_mask": is_real.long().to(self.device)}
+            logits: Tensor = self.forward(**given, return_dict=True).logits[0]
+        return logits

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bothways.errors import BothwaysError, first_line
-from bothways.model.classes import model_class
+from bothways.model.formats import model_class
 from bothways.model.hooks import decoder_layers
 
 LATER = torch.device("meta")  # as a place to load a model, it leaves the layers in their files

@@ -1,14 +1,27 @@
 """The FastAPI application: its routes, its page and its error handlers, and running it with uvicorn."""
 
 import signal
+import time
+from collections.abc import Collection
 from importlib.resources import files
 from socket import socket
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bothways import __version__
 from bothways.config import DECODING
@@ -16,13 +29,11 @@ from bothways.errors import BothwaysError
 from bothways.llm import LLM
 from bothways.model.cpu import PASSES_WORTH_FP16
 from bothways.report import html
-from bothways.server.guard import Guard
+from bothways.server.guard import Guard, explained, refusal, reply
 from bothways.server.llama_cpp import llama_routes
-from bothways.server.metrics import Metered, registry_of
 from bothways.server.openai_api import openai_routes
-from bothways.server.replies import explained, refusal, reply
 from bothways.server.routes import command_routes
-from bothways.server.worker import Worker
+from bothways.server.worker import CLIENT_GONE, Worker
 
 PAGE = {
     "/": ("index.html", "text/html"),
@@ -109,3 +120,68 @@ async def _refused(request: Request, error: Exception) -> Response:
         field = first["loc"][1] if len(first["loc"]) > 1 and isinstance(first["loc"][1], str) else "The body"
         return refusal(path, 400, f"{field[:60]}: {first['msg']}; see /docs.")
     return refusal(path, *explained(error), getattr(error, "headers", None))
+
+
+# /metrics, in Prometheus's format.
+
+SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class EngineCounts(Collector):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def collect(self) -> list[CounterMetricFamily]:
+        predictions = self._worker.engine.runner.tokens_run
+        return [
+            CounterMetricFamily("bothways_forward_passes", "Steps of the engine.", self._worker.passes),
+            CounterMetricFamily(
+                "bothways_predictions", "Tokens for which logits were computed.", predictions
+            ),
+        ]
+
+
+def registry_of(worker: Worker) -> CollectorRegistry:
+    registry, pool = CollectorRegistry(), worker.engine.scheduler.pool
+    registry.register(EngineCounts(worker))
+    ProcessCollector(registry=registry)
+    for name, meaning, read in (
+        ("requests_pending", "Requests that are under way.", lambda: worker.pending),
+        ("kv_pages_used", "Pages of the KV pool that requests hold.", lambda: pool.used),
+        ("kv_pages", "Pages in the KV pool.", lambda: pool.capacity),
+    ):
+        Gauge(f"bothways_{name}", meaning, registry=registry).set_function(read)
+    return registry
+
+
+class Metered:
+    """Counts and times each request, to the end of any stream."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry, paths: Collection[str]) -> None:
+        self._app, self._paths = app, paths
+        self._count = Counter(
+            "bothways_requests", "Finished requests.", ["route", "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "bothways_request_seconds", "How long they took.", ["route"], registry=registry, buckets=SECONDS
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        status, began = CLIENT_GONE, time.perf_counter()
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            route = scope["path"] if scope["path"] in self._paths else "other"  # or a client could add labels
+            self._count.labels(route, status).inc()
+            self._seconds.labels(route).observe(time.perf_counter() - began)

@@ -13,9 +13,8 @@ from pydantic import AliasChoices, BaseModel, Field, StrictInt
 
 from bothways import limits
 from bothways.engine.scheduler import Request
-from bothways.server.completions import Choice, Cursor, Prompt, continuation
-from bothways.server.fields import SamplingBody, TokenLimit
-from bothways.server.replies import answer
+from bothways.server.completions import Choice, Cursor, Prompt, SamplingBody, TokenLimit, continuation
+from bothways.server.guard import answer
 from bothways.server.routes import example
 from bothways.server.worker import Send, Worker
 

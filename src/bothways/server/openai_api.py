@@ -1,6 +1,7 @@
 """OpenAI's routes: models, completions and chat completions."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,22 +19,22 @@ from bothways.config import GenerateSettings
 from bothways.data.conversation import read_conversation, read_messages
 from bothways.engine.scheduler import Request, gather
 from bothways.errors import BothwaysError
-from bothways.inference.generate import TokenPrompt
-from bothways.inference.steering import Steering
+from bothways.inference.generate import Steering, TokenPrompt
 from bothways.llm import LLM
 from bothways.server.completions import (
     Choice,
     Cursor,
     Prompt,
+    SamplingBody,
     ScoredToken,
+    TokenLimit,
     continuation,
+    lowered_to,
     scored_tokens,
     token_bytes,
 )
-from bothways.server.fields import SamplingBody, TokenLimit, lowered_to
-from bothways.server.replies import answer, reply
+from bothways.server.guard import answer, reply
 from bothways.server.routes import example
-from bothways.server.tool_calls import message_of, response_template
 from bothways.server.worker import Send, Worker
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -338,3 +339,39 @@ def _spelled(engine: LLM, token: int) -> str:
         return (piece := token_bytes(engine, token)).decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+# The tool calls in a model's answer, where transformers knows that model's form.
+
+
+def response_template(engine: LLM) -> dict[str, Any] | None:
+    from transformers.cli.serving.utils import (
+        get_response_template,
+    )  # it knows forms that tokenizers do not state
+
+    template: dict[str, Any] | None = get_response_template(engine.tokenizer.pretrained, engine.runner.config)
+    return template if template and "tool_calls" in template.get("fields", ()) else None
+
+
+def message_of(engine: LLM, prompt: list[int], text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """In OpenAI's form. An answer that has no whole call stays the text that the model wrote."""
+    tokenizer, as_text = engine.tokenizer.pretrained, {"role": "assistant", "content": text}
+    try:
+        parsed = tokenizer.parse_response(
+            text, response_template(engine), prefix=tokenizer.decode(prompt), tools=tools
+        )
+        functions = [call["function"] for call in parsed.get("tool_calls") or ()]
+        calls = [
+            {
+                "id": f"call_{uuid4().hex[:24]}",
+                "type": "function",
+                "function": {
+                    "name": function["name"],
+                    "arguments": json.dumps(function.get("arguments", {})),
+                },
+            }
+            for function in functions
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError):  # a model can write anything
+        return as_text
+    return as_text | {"content": parsed.get("content") or None, "tool_calls": calls} if calls else as_text

@@ -15,12 +15,18 @@ from bothways.errors import BothwaysError
 from bothways.inference.correct import correct
 from bothways.inference.fill import fill_requests
 from bothways.inference.generate import generate_requests
-from bothways.inference.markup import TooManyGapsError, read_template
+from bothways.inference.markup import (
+    ScoreInput,
+    TooManyGapsError,
+    read_regions,
+    read_score_input,
+    read_template,
+    word_offsets,
+)
 from bothways.inference.score import score_requests
-from bothways.inference.words import ScoreInput, read_regions, read_score_input, word_offsets
 from bothways.options import Settings
 from bothways.results import CorrectResult, FillResult, GenerateResult, ScoreResult
-from bothways.server.replies import answer
+from bothways.server.guard import answer
 from bothways.server.worker import Send, Worker
 
 ServedText = Annotated[str, Field(max_length=limits.SERVED_CHARACTERS)]
@@ -73,11 +79,7 @@ ServedCorrect = body_for(
     pairs=Annotated[list[tuple[ServedText, ServedText]], Field(max_length=limits.SERVED_PAIRS)],
 )
 ServedGenerate = body_for(
-    GenerateSettings,
-    max_tokens=ServedTokens,
-    seed=Seed | None,
-    stop=Stops,
-    system=ServedText | None,
+    GenerateSettings, max_tokens=ServedTokens, seed=Seed | None, stop=Stops, system=ServedText | None
 )
 
 

@@ -12,8 +12,7 @@ from fastapi import HTTPException
 from fastapi import Request as HttpRequest
 
 from bothways import limits
-from bothways.engine.scheduler import Handle, Request
-from bothways.engine.timing import FairShares
+from bothways.engine.scheduler import FairShares, Handle, Request
 from bothways.llm import LLM
 from bothways.model.cpu import Packing
 

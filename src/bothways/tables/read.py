@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from bothways.config import PAIR_COLUMNS
 from bothways.data.files import InputFile, open_rows
-from bothways.data.rows import Row, frame_rows
-from bothways.data.text import TextFile
+from bothways.data.rows import Row, TextFile, frame_rows
 from bothways.errors import BothwaysError, attempt, unwrap
 from bothways.tables.requests import pair_in
 

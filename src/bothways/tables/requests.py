@@ -26,12 +26,17 @@ from bothways.data import chat
 from bothways.data.conversation import CHAT_COLUMNS, Conversation, read_conversation, read_messages
 from bothways.data.rows import Row, find_column
 from bothways.errors import BothwaysError, attempt
-from bothways.fingerprint import digest
-from bothways.inference.gaps import Template
-from bothways.inference.markup import read_template
-from bothways.inference.words import ScoreInput, is_one_word, read_regions, read_score_input
+from bothways.inference.markup import (
+    ScoreInput,
+    Template,
+    is_one_word,
+    read_regions,
+    read_score_input,
+    read_template,
+)
 from bothways.options import Settings
 from bothways.results import CorrectResult, FillResult, GenerateResult, RegionResult, ScoreResult
+from bothways.storage import digest
 
 if TYPE_CHECKING:
     from bothways.llm import LLM

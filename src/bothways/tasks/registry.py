@@ -1,17 +1,48 @@
-"""The name of a generated task's data: `task:NAME[:OPTION...][@SPLIT]`. An option is a word or a count."""
+"""The tasks that have problems, and the names of their data."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from bothways import limits
-from bothways.errors import BothwaysError, suggest
+from bothways.errors import BothwaysError, attempt, suggest
+from bothways.graphs.graph import CALCULATION, calculator
+from bothways.hub import stream_dataset
 from bothways.options import in_range
 from bothways.tasks.base import Problem, ProblemSet
-from bothways.tasks.gsm8k import GSM8K
 from bothways.tasks.order import ORDER
 from bothways.tasks.stg import STG
 from bothways.tasks.sudoku import SUDOKU
+
+# GSM8K (Cobbe et al. 2021), read from the hub, with graphs from its calculator annotations.
+
+DATASET = "openai/gsm8k:main"
+VALIDATION_PROBLEMS = 500  # taken from the start of the training split, since it has no other
+
+
+def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Problem]:
+    start, stop = {"train": (VALIDATION_PROBLEMS, None), "validation": (0, VALIDATION_PROBLEMS)}.get(
+        split, (0, None)
+    )
+    rows = islice(stream_dataset(DATASET, "test" if split == "test" else "train"), start, stop)
+    for row in islice(rows, count):
+        question, solution = row["question"], row["answer"]
+        found = attempt(calculator, question, solution)
+        graph = None if isinstance(found, BothwaysError) else found[1]
+        yield Problem(question, CALCULATION.sub("", solution), solution.rpartition("####")[2].strip(), graph)
+
+
+GSM8K = ProblemSet(
+    "gsm8k",
+    problems,
+    answer_pattern=r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)",
+    max_tokens=512,
+    has_fixed_form=False,
+)
+
+
+# The name of a generated task's data: `task:NAME[:OPTION...][@SPLIT]`. An option is a word or a count.
 
 TASKS = {task.name: task for task in (SUDOKU, STG, ORDER, GSM8K)}
 TASK_PREFIX = "task:"

@@ -27,11 +27,9 @@ from bothways.config import OWN_SAMPLES, DryRunSettings, TrainSettings
 from bothways.data.chat import Chat
 from bothways.engine.engine import blank_example
 from bothways.errors import BothwaysError, first_line
-from bothways.layout.core import Layout
-from bothways.layout.sparse import Ranges
+from bothways.layout.core import Layout, Ranges
 from bothways.methods.base import Method, Objective
 from bothways.methods.registry import prepare_model
-from bothways.model.classes import model_class
 from bothways.model.device import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,
@@ -39,20 +37,18 @@ from bothways.model.device import (
     free_memory,
     with_gradients,
 )
-from bothways.model.fresh import SIZES, fresh_config
-from bothways.model.gated_adapter import gate_adapter
-from bothways.model.hooks import LogitScaling, decoder_layers
+from bothways.model.formats import model_class
+from bothways.model.fresh import SIZES, fresh_config, tiny_model
+from bothways.model.hooks import LogitScaling, decoder_layers, gate_adapter
 from bothways.model.load import LoadedModel, empty_model, load_description, quiet
 from bothways.model.runner import ModelRunner, context_length
 from bothways.model.support import check_layout_support
-from bothways.model.tiny import tiny_model
 from bothways.model.tokenizer import Tokenizer
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.results import DryRunResult
-from bothways.training import memory
-from bothways.training.dataloader import lay_out
+from bothways.training.step import USABLE_SHARE, fit_by_estimate, fit_by_trying, trial_rows
 from bothways.training.job import ModelFacts, TrainJob, text_of
-from bothways.training.rows import RowLoader, tokenise
+from bothways.training.rows import RowLoader, lay_out, tokenise
 from bothways.training.setup import check_starting_point, learned_tokenizer, room_needed
 from bothways.training.step import MOMENT_BYTES, batch_of, checkpoint_activations
 from bothways.training.trainer import Budget
@@ -167,7 +163,7 @@ class FakeTraining:
 
     def activations(self, tokens: int, length: int, checkpointing: bool) -> int:
         checkpoint_activations(self._model, checkpointing)
-        rows = memory.trial_rows(tokens, length, self.method, self.blank)
+        rows = trial_rows(tokens, length, self.method, self.blank)
         if self._machine.is_gpu:
             rows = [
                 [(example, [*map(_with_full_attention, layouts)]) for example, layouts in row] for row in rows
@@ -268,12 +264,12 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
             used = at_full_depth(lambda one: one.activations(tokens, settings.length, checkpointing))
         return sum(resident.values()) + used
 
-    rows, room = math.ceil(settings.batch_size / machine.devices), memory.USABLE_SHARE * machine.memory
+    rows, room = math.ceil(settings.batch_size / machine.devices), USABLE_SHARE * machine.memory
     with reporter.waiting("trying micro-batches"):
         if machine.is_gpu:
-            fit = memory.fit_by_trying(trial, method, settings, rows, room, is_fake=True)
+            fit = fit_by_trying(trial, method, settings, rows, room, is_fake=True)
         else:
-            fit = memory.fit_by_estimate(config, method, settings)
+            fit = fit_by_estimate(config, method, settings)
         micro_batches = settings.accumulation or math.ceil(rows / max(1, fit.rows))
         peak = trial(math.ceil(rows / micro_batches) * settings.length, fit.checkpointing)
     return DryRunResult(
@@ -336,7 +332,7 @@ def _steps_and_slots(
 ) -> tuple[int | None, int]:
     """Only a budget in epochs needs the whole corpus. Samples that are yet to be drawn fill their rows."""
     if OWN_SAMPLES in text_of(settings, method).data:
-        [[(_, layouts)]] = memory.trial_rows(settings.length, settings.length, method, fake.blank)
+        [[(_, layouts)]] = trial_rows(settings.length, settings.length, method, fake.blank)
         rows = {"rows": (settings.corpus_tokens or 0) // settings.length, "held_out_rows": 0}
         return Budget(settings, {"sources": [rows]}).steps or None, sum(
             map(len, layouts)

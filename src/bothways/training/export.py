@@ -21,7 +21,7 @@ from bothways.methods.registry import method_from_record
 from bothways.model.device import choose_dtype
 from bothways.model.load import EXPORT_MARK, load_description, load_hf_tokenizer, load_model, quiet
 from bothways.model.tokenizer import Tokenizer, declared_ends
-from bothways.report.card import model_card
+from bothways.report.html import model_card
 from bothways.runs import EXPORT_FILE, Checkpoint, RunFolder, RunRecord, split_attention
 
 LOCAL = "local"  # in place of the name of a file or a model that only its owner has

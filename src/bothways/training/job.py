@@ -1,4 +1,4 @@
-"""What a call to `train` asks for: its settings, from a recipe, flags, the run that it resumes and defaults."""
+"""What a call to `train` asks for: settings from a recipe, flags, the run that it resumes, and defaults."""
 
 import math
 import os
@@ -25,15 +25,14 @@ from bothways.config import (
     DataSettings,
     TrainSettings,
 )
-from bothways.data.corpus import Corpus
-from bothways.data.prompts import PromptCorpus
+from bothways.data.corpus import Corpus, PromptCorpus
+from bothways.data.rows import TextFile
 from bothways.data.sources import Source, source_of
-from bothways.data.text import TextFile
 from bothways.errors import BothwaysError, attempt, first_line
 from bothways.evaluation.registry import Evaluation, options_of, prepare_evaluation
-from bothways.fingerprint import Fingerprint
 from bothways.options import refuse_unknown, underscored, validated
 from bothways.runs import Checkpoint, RunFolder, RunRecord
+from bothways.storage import Fingerprint
 from bothways.tasks.registry import held_out
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from bothways.config import TrainSettings
 from bothways.errors import BothwaysError, suggest
-from bothways.model.classes import unused_modules
+from bothways.model.formats import unused_modules
 from bothways.model.recurrent import find_mixers
 
 ALL = "all-linear"

@@ -13,13 +13,12 @@ from bothways import storage
 from bothways.config import OWN_SAMPLES, GenerateSettings, TrainSettings
 from bothways.data.chat import Chat
 from bothways.data.conversation import Conversation
+from bothways.data.corpus import OPENING_CHARACTERS, PromptCorpus
 from bothways.data.passages import SkipLog
-from bothways.data.prompts import OPENING_CHARACTERS, PromptCorpus
 from bothways.data.sources import source_of
 from bothways.engine.reductions import seed_for
 from bothways.engine.scheduler import MOST_RUNNING, Request
 from bothways.errors import BothwaysError, attempt, unwrap
-from bothways.fingerprint import Fingerprint, digest
 from bothways.inference.generate import (
     QUESTION_TOKENS,
     GenerationRequest,
@@ -28,8 +27,9 @@ from bothways.inference.generate import (
     written_prompt,
 )
 from bothways.llm import LLM
-from bothways.report.progress import Reporter, Status
+from bothways.report.terminal import Reporter, Status
 from bothways.runs import model_contents
+from bothways.storage import Fingerprint, digest
 
 SAMPLE_TOKENS = 128  # of one sample at least, unless it ends by itself; longer ones are slower to draw
 POOL_SHARE, SMALLEST_POOL = 0.5, 0.1  # of the weights, and in gigabytes

@@ -18,13 +18,12 @@ from bothways.data.corpus import Corpus
 from bothways.data.sources import Source, source_of
 from bothways.engine.engine import blank_example
 from bothways.errors import BothwaysError, attempt
-from bothways.fingerprint import Fingerprint
 from bothways.llm import LLM
 from bothways.methods.base import Method
 from bothways.methods.batch import Example
 from bothways.methods.registry import attention_change, method_record, prepare_model
-from bothways.model.classes import is_masked
 from bothways.model.device import require_memory
+from bothways.model.formats import is_masked
 from bothways.model.fresh import SIZES, fresh_config, fresh_model, fresh_tokenizer
 from bothways.model.load import (
     EXPORT_MARK,
@@ -37,14 +36,15 @@ from bothways.model.load import (
 from bothways.model.runner import ModelRunner, context_length
 from bothways.model.shards import LATER
 from bothways.model.tokenizer import Tokenizer
-from bothways.report.progress import Reporter
+from bothways.report.terminal import Reporter
 from bothways.runs import BASE_FOLDER, Checkpoint, RunFolder, RunRecord, local_copy, weights_checksum
+from bothways.storage import Fingerprint
 from bothways.tasks.registry import TaskData, task_of
 from bothways.training.distributed import Distributed
 from bothways.training.job import LOADED_MODEL, ModelFacts, TrainJob, absolute_name, text_of
-from bothways.training.memory import CURE, activation_bytes_per_row
 from bothways.training.rows import SAMPLING_SECONDS, RowLoader, is_tokenised, longest_example, tokenise
 from bothways.training.samples import Answers, Samples
+from bothways.training.step import CURE, activation_bytes_per_row
 
 LOADED_COPY = f"loaded{storage.UNFINISHED}"
 LIBRARIES = ("torch", "transformers", "peft", "accelerate")

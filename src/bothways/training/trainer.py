@@ -24,19 +24,25 @@ from bothways.evaluation.drafting import speed_of_drafts
 from bothways.inference.generate import TokenPrompt
 from bothways.llm import LLM
 from bothways.model.device import allocating_for_training, matmul_rate, release_free_memory, with_gradients
-from bothways.model.gated_adapter import gate_adapter
+from bothways.model.hooks import gate_adapter
 from bothways.options import plain
-from bothways.report.progress import Reporter, Status
+from bothways.report.terminal import Reporter, Status
 from bothways.report.text import duration
 from bothways.results import TrainResult
 from bothways.runs import Checkpoint, RunFolder, TrainState
 from bothways.training.checkpoint import restore_optimizer, save_checkpoint
-from bothways.training.dataloader import LaidOutRow, StepDataset, lay_out
 from bothways.training.distributed import Distributed
 from bothways.training.job import TrainJob, check_folder, check_sharding
-from bothways.training.metrics import ArithmeticCount, MetricsLogger
-from bothways.training.monitor import Monitor
-from bothways.training.rows import SAMPLING_SECONDS, RowLoader, TrainingRow, rows_in_an_epoch
+from bothways.training.metrics import ArithmeticCount, MetricsLogger, Monitor
+from bothways.training.rows import (
+    SAMPLING_SECONDS,
+    LaidOutRow,
+    RowLoader,
+    StepDataset,
+    TrainingRow,
+    lay_out,
+    rows_in_an_epoch,
+)
 from bothways.training.setup import LOADED_COPY, TrainingSetup, resume_run, start_run
 from bothways.training.step import TrainStep, UnreadStep
 

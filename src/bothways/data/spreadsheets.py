@@ -1,0 +1,402 @@
+"""Tables as spreadsheets and people save them: CSV, TSV, Markdown and Excel."""
+
+import csv
+import re
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from bothways import limits
+from bothways.data.rows import (
+    TITLE_ROWS,
+    EmptyFileError,
+    Row,
+    check_columns,
+    fields_under,
+    find_column,
+    is_header_again,
+    is_title_above,
+    missing_column,
+)
+from bothways.errors import BothwaysError, first_line, suggest
+
+# CSV, TSV and Markdown tables, as spreadsheets and people write them.
+
+DELIMITERS = ",\t;|"
+CELL_LINES = 20_000  # how many lines one quoted cell may span
+LOOKAHEAD_CHARACTERS = 16_000_000  # how far to read for a sign of whether a file quotes its cells
+MARKDOWN_RULE = re.compile(r"\s*+\|?+(?:\s*+:?-++:?\s*+(?:\||$))++\s*+")
+SWALLOWED_TAB = re.compile(r"\S *\t")  # a tab that only indents a line may well belong to a cell
+NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]|^\s|\s$|^$')  # for some program or other
+BROKEN_QUOTE = "A quote is never closed, or is in mid-cell", "quote the whole cell and double those in it"
+
+Line = tuple[int, str]  # with its number
+Numbered = Iterator[Line]
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    delimiter: str
+    is_spaced: bool  # typed as "a, b", so the space after a delimiter is not data
+    is_markdown: bool = False  # cells are padded, and have no quoting
+    is_quoted: bool = False  # its own names are, so the file certainly quotes its cells
+
+
+class Lines:
+    """Numbered lines, some of which can be put back."""
+
+    def __init__(self, lines: Numbered) -> None:
+        self._lines, self._put_back = lines, deque[Line]()
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> Line:
+        return self._put_back.popleft() if self._put_back else next(self._lines)
+
+    def put_back(self, lines: Sequence[Line]) -> None:
+        self._put_back.extendleft(reversed(lines))
+
+
+def table_rows(source: str, lines: Numbered, columns: Sequence[str], delimiter: str) -> Iterator[Row]:
+    """Finds the header at once, so that a missing column shows before any work is done."""
+    return _rows(Lines(lines), _find_header(source, lines, columns, delimiter))
+
+
+def header_in(line: str, column: str, usual: str = ",") -> Header | None:
+    """This line as a header that has the column, if any delimiter makes it one."""
+    readings = [_as_header(line, delimiter) for delimiter in dict.fromkeys(usual + DELIMITERS)]
+    return next((header for header in readings if find_column(column, header.names) is not None), None)
+
+
+def csv_reader(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[list[str]]:
+    """The standard reader, for cells as long as a line may be."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+    return csv.reader(lines, delimiter=delimiter, **dialect)
+
+
+def _as_header(line: str, delimiter: str) -> Header:
+    if delimiter == "|" and line.lstrip().startswith("|"):
+        return Header(_markdown_cells(line), delimiter, is_spaced=False, is_markdown=True)
+    names = next(csv_reader([line], delimiter, skipinitialspace=True), [])
+    is_spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
+    return Header([name.strip() for name in names], delimiter, is_spaced, is_quoted=line.startswith('"'))
+
+
+def _find_header(source: str, lines: Numbered, columns: Sequence[str], delimiter: str) -> Header:
+    titles: list[str] = []
+    for line in islice((line for _, line in lines if line.strip()), TITLE_ROWS):
+        if declared := re.fullmatch(r'"?sep=(.)"?\s*', line):  # Excel's own hint
+            delimiter = declared[1]
+        elif (header := header_in(line, columns[0], delimiter)) and not _is_data(header, titles):
+            check_columns(source, columns, header.names)
+            return header
+        else:
+            titles.append(line)
+    if not titles:
+        raise EmptyFileError(f"{source} is empty", "give a header and at least one row")
+    likeliest = max((_as_header(titles[0], other).names for other in DELIMITERS), key=len)
+    raise missing_column(source, columns[0], likeliest)
+
+
+def _is_data(header: Header, above: list[str]) -> bool:
+    if not above or above[0].startswith("#"):
+        return False
+    first = _as_header(above[0], header.delimiter)
+    return not first.is_spaced and not is_title_above(first.names, header.names)
+
+
+def _rows(lines: Lines, header: Header) -> Iterator[Row]:
+    # A CSV file of several columns needs quoting. Many TSV files, and lists typed by hand, know none.
+    is_csv = header.delimiter != "\t" and len(header.names) > 1
+    has_quoting = True if is_csv or header.is_quoted else None
+    number = 0
+    for line_number, line in lines:
+        if header.delimiter == "|" and not number and MARKDOWN_RULE.fullmatch(line):
+            header = replace(header, is_markdown=True)
+            continue
+        if has_quoting is None and not header.is_markdown and _opens_a_quote(line, header):
+            lines.put_back([(line_number, line)])
+            has_quoting = _has_quoting(lines, header)
+            continue
+        try:
+            cells = _cells(line, lines, header, bool(has_quoting))
+        except BothwaysError as problem:
+            number += 1
+            yield Row(number, line_number, problem=problem, raw=line.rstrip("\r\n"))
+            continue
+        if "".join(cells).strip() and not is_header_again(header.names, cells):
+            number += 1
+            yield Row(number, line_number, fields_under(header.names, cells), is_ragged="" in header.names)
+
+
+def _cells(line: str, lines: Lines, header: Header, has_quoting: bool) -> list[str]:
+    """Those of the record that starts at this line."""
+    width, delimiter = len(header.names), header.delimiter
+    if header.is_markdown:
+        cells = _markdown_cells(line)
+    elif has_quoting:
+        cells = _quoted_record(line, lines, header)
+    else:
+        cells = line.rstrip("\r\n").split(delimiter)
+    is_sentence = width == 1 and delimiter != "\t" and all(cells[:-1])
+    if is_sentence and not (has_quoting and line.startswith('"')):  # in a list, a comma is part of the text
+        return [delimiter.join(cells)]
+    if "".join(cells[width:]).strip():
+        raise BothwaysError(
+            f"The row has {len(cells)} cells and the header {width}",
+            f"name every column, or quote the cell that holds a {delimiter!r}",
+        )
+    return cells[:width]
+
+
+def _markdown_cells(line: str) -> list[str]:
+    inside = re.sub(r"^\||(?<!\\)\|$", "", line.strip())
+    return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inside)]
+
+
+def _opens_a_quote(line: str, header: Header) -> bool:
+    """If no cell begins with a quote, a line reads the same with quoting and without."""
+    return line.startswith('"') or f'{header.delimiter}{" " if header.is_spaced else ""}"' in line
+
+
+def _quoted_record(line: str, lines: Lines, header: Header) -> list[str]:
+    """A broken record uses up only its first line."""
+    cells, later = _parsed(line, lines, header)
+    if cells is None:
+        lines.put_back(later)
+        raise BothwaysError(*BROKEN_QUOTE)
+    spanned = [line, *(text for _, text in later)]
+    if later and not header.is_quoted and all(_could_be_a_row(text, header) for text in spanned):
+        raise BothwaysError(
+            f"The {len(spanned)} lines between two quotes could be one cell, or a row each",
+            "put the header's names in quotes if they are one cell, and otherwise quote each cell "
+            "and double the quotes in it",
+        )
+    return cells
+
+
+def _parsed(line: str, lines: Numbered, header: Header) -> tuple[list[str] | None, list[Line]]:
+    """A record's cells, or None if its quoting is broken, and the later lines that were read for it."""
+    later: list[Line] = []
+
+    def following() -> Iterator[str]:
+        for entry in islice(lines, CELL_LINES):
+            later.append(entry)
+            yield entry[1]
+
+    dialect = {"skipinitialspace": header.is_spaced, "strict": True}
+    try:
+        return next(csv_reader(chain([line], following()), header.delimiter, **dialect)), later
+    except csv.Error:
+        return None, later
+
+
+def _could_be_a_row(line: str, header: Header) -> bool:
+    if '""' in line:
+        return False
+    if len(header.names) == 1:
+        return len(line.split()) == 1
+    return line.count(header.delimiter) == len(header.names) - 1 and header.delimiter + " " not in line
+
+
+def _has_quoting(lines: Lines, header: Header) -> bool:
+    """Whether the quotes are a program's and not the text's. The lines that tell are put back."""
+    read: list[Line] = []
+    size, is_writable, has_needless, has_bare = 0, True, False, False
+    for entry in lines:
+        cells, later = _parsed(line := entry[1], lines, header)
+        if cells is None or (later and _swallows_rows(cells, [entry, *later], header)):
+            lines.put_back(later)
+            cells, later, is_writable = [], [], False
+        read += [entry, *later]
+        written = line + "".join(text for _, text in later)
+        quoted = [cell for cell in cells if '"' + cell.replace('"', '""') + '"' in written]
+        bare = [cell for cell in cells if cell not in quoted]
+        if any('"' in cell for cell in quoted):  # only a program doubles quotes
+            lines.put_back(read)
+            return True
+        is_writable &= not any('"' in cell for cell in bare)
+        has_needless |= not all(map(NEEDS_QUOTES.search, quoted))
+        has_bare |= any(" " in cell or cell.isalpha() for cell in bare)
+        if (size := size + len(written)) > LOOKAHEAD_CHARACTERS:
+            break
+    lines.put_back(read)
+    # A program that writes TSV quotes either all its texts, or only those that need it.
+    return is_writable and not (header.delimiter == "\t" and has_needless and has_bare)
+
+
+def _swallows_rows(cells: list[str], spanned: list[Line], header: Header) -> bool:
+    """Without quoting, speech may open in one row and close in a later one."""
+    if header.delimiter != "\t" or any(line.count("\t") >= len(header.names) for _, line in spanned):
+        return False  # a line that is wider than the header is no row
+    return any("\n" in cell and SWALLOWED_TAB.search(cell) for cell in cells)
+
+
+# Excel workbooks, read cell by cell as Excel shows them.
+
+# What these formats show depends on the reader's language or region: a short date, or a month's name.
+REGIONAL_FORMAT = re.compile(r"^mm-dd-yy$|^m/d/yy h:mm$|\[(?:DBNum|NatNum)|\[\$-(?!0*409\]|en-US\])")
+SHOWN_DIGITS = 15
+
+
+class Unreadable(str):
+    """What is known of a cell whose text cannot be told. It may stand beside a result, but is no input."""
+
+    problem: BothwaysError
+
+    @classmethod
+    def of(cls, known: object, cause: str, cure: str) -> "Unreadable":
+        cell = cls(known)
+        cell.problem = BothwaysError(cause, cure)
+        return cell
+
+
+Cells = tuple[int, list[str]]  # with the number of their row
+
+
+def workbook_rows(path: str, sheet: str | None, columns: Sequence[str]) -> Iterator[Row]:
+    """Those of the named sheet, or else of the one visible sheet that has the columns."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they are about styles
+            names, cells = _read(path, sheet, columns)
+    except BothwaysError:
+        raise
+    except Exception as error:  # openpyxl passes on the errors of its zip and XML readers
+        raise BothwaysError(
+            f"Cannot read {path} as a workbook ({first_line(error)})",
+            "check the path, and save it as .xlsx with no password",
+        ) from None
+    is_ragged = "" in names or any(any(row[len(names) :]) for _, row in cells)
+    data = ((line, fields_under(names, row)) for line, row in cells if not is_header_again(names, row))
+    return (_row(number, line, fields, is_ragged) for number, (line, fields) in enumerate(data, 1))
+
+
+def _row(number: int, line: int, fields: dict[str, str], is_ragged: bool) -> Row:
+    problems = {name: cell.problem for name, cell in fields.items() if isinstance(cell, Unreadable)}
+    texts = {name: str(cell) for name, cell in fields.items()}
+    return Row(number, line, texts, is_ragged=is_ragged, unreadable=problems)
+
+
+def _read(path: str, sheet: str | None, columns: Sequence[str]) -> tuple[list[str], list[Cells]]:
+    """The header, and the rows under it."""
+    with Path(path).open("rb") as file, closing(Workbook(path, file)) as book:
+        if sheet is not None and sheet not in book.sheets:
+            raise BothwaysError(
+                f"{path} has no sheet {sheet!r}{suggest(sheet, book.sheets)}",
+                f"use {', '.join(map(repr, book.sheets))}",
+            )
+        sheets = {name: book.rows(name) for name in (book.visible if sheet is None else [sheet])}
+        tops = {name: _down_to_header(rows, columns[0]) for name, rows in sheets.items()}
+        headers = {name: header for name, (header, _) in tops.items() if header is not None}
+        if not headers:
+            firsts = [first for _, first in tops.values() if first]
+            if not firsts:
+                raise EmptyFileError(f"{path} is empty", "give a header and at least one row")
+            raise missing_column(path, columns[0], firsts[0])
+        whole = [name for name in headers if all(find_column(column, headers[name]) for column in columns)]
+        if len(whole) > 1:
+            raise BothwaysError(
+                f"The sheets {whole[0]!r} and {whole[1]!r} of {path} both have a column {columns[0]!r}",
+                "name one with --sheet, or save it as a file of its own",
+            )
+        chosen = (whole or [*headers])[0]
+        check_columns(path, columns, headers[chosen])
+        return headers[chosen], list(sheets[chosen])
+
+
+def _down_to_header(rows: Iterator[Cells], column: str) -> tuple[list[str] | None, list[str]]:
+    """The header if there is one, and the first row."""
+    first: list[str] = []
+    for _, cells in islice(rows, TITLE_ROWS):
+        names = [cell.strip() for cell in cells]
+        if find_column(column, names) is not None and is_title_above(first, names):
+            return names, first
+        first = first or names
+    return None, first
+
+
+class Workbook:
+    """openpyxl reads either the formulas or their saved values, so the file is opened both ways."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        from openpyxl import load_workbook
+
+        archive = ZipFile(file)
+        if sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")) > (
+            limits.WORKBOOK_BYTES
+        ):
+            raise BothwaysError(
+                f"{path} unpacks to over {limits.WORKBOOK_BYTES:,} bytes", "split it, or save it as CSV"
+            )
+        # A program that computes no formulas saves 0 for each, and asks Excel to compute them.
+        self._is_computed = b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml")
+        self._values = load_workbook(file, read_only=True, data_only=True)
+        self._formulas = load_workbook(file, read_only=True)
+        self.sheets = [sheet.title for sheet in self._values.worksheets]
+        self.visible = [name for name in self.sheets if self._values[name].sheet_state == "visible"]
+
+    def close(self) -> None:
+        self._values.close()
+        self._formulas.close()
+
+    def rows(self, name: str) -> Iterator[Cells]:
+        """Those that are not blank."""
+        sheets = self._values[name], self._formulas[name]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # some programs record them wrongly
+        for number, (values, formulas) in enumerate(zip(*sheets, strict=True), 1):
+            cells = [self._text(*pair) for pair in zip(values, formulas, strict=True)]
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+
+    def _text(self, cell: Any, written: Any) -> str:
+        from openpyxl.utils.escape import unescape
+
+        value = cell.value
+        is_unsaved = (value is None and cell.data_type != "str") or (value == 0 and not self._is_computed)
+        if written.data_type == "f" and is_unsaved:
+            return Unreadable.of(
+                getattr(written.value, "text", written.value),
+                f"Cell {written.coordinate} has a formula with no saved value",
+                "open the workbook in a spreadsheet, and save it again",
+            )
+        if value is None:
+            return ""
+        if cell.data_type == "e":
+            return Unreadable.of(value, f"Cell {cell.coordinate} shows the error {value}", "correct it")
+        return self._shown(unescape(value) if isinstance(value, str) else value, cell)
+
+    def _shown(self, value: Any, cell: Any) -> str:
+        from openpyxl.utils.datetime import MAC_EPOCH
+        from xlfmt import format_value
+
+        form = cell.number_format or "General"
+        if isinstance(value, str) and "@" not in form:
+            return value
+        if type(value) in (int, float) and form in ("General", "@"):  # a column's width must cut no digit
+            return str(value) if isinstance(value, int) else f"{value:.{SHOWN_DIGITS}g}"
+        if not isinstance(value, str) and REGIONAL_FORMAT.search(form):
+            return Unreadable.of(
+                _in_iso_form(value),
+                f"What cell {cell.coordinate} shows depends on the region, as its format is {form!r}",
+                "format the cell as text, and type it again",
+            )
+        number = value / timedelta(days=1) if isinstance(value, timedelta) else value
+        shown = str(format_value(number, form, date1904=self._values.epoch == MAC_EPOCH))
+        # Formats pad numbers so that they line up.
+        return shown.strip() if not isinstance(value, str) or shown.strip() != value.strip() else value
+
+
+def _in_iso_form(value: object) -> str:
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return value.isoformat() if isinstance(value, date | time) else str(value)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from bothways.engine.scheduler import SMALLEST_PASS, STEPS_REMEMBERED, FairShares, StepTimes
+
+
+def test_a_pass_settles_at_what_fits_its_time():
+    for seconds_a_token, expected in ((0.002, 100), (1e-6, 4096), (1.0, SMALLEST_PASS)):
+        shares = FairShares(0.2)
+        for _ in range(60):
+            shares.measure(1, 0.03, 4096)  # a lone decode step
+            shares.measure(tokens := int(shares.tokens), tokens * seconds_a_token, 4096)
+        assert abs(shares.tokens - expected) < 2
+
+
+def test_long_requests_share_a_pass_equally_and_give_way_to_short_ones():
+    shares = FairShares(0.2, tokens=200)
+    assert shares.share([9000, 5000], used=0, has_short=False) == 100
+    assert shares.share([5000], used=40, has_short=False) == 160
+    assert shares.share([9000, 5000, 0], used=0, has_short=True) == 10
+    assert shares.share([0], used=20, has_short=True) == 180
+
+
+def test_the_cost_of_a_slot_is_measured_whatever_the_machines_speed(without_the_clock):
+    times, seconds = StepTimes(torch.device("cpu")), {(1, False): 0.01, (8, True): 0.03}
+    usual = times.relative(1, 8, True)
+    for step in range(200):
+        for kind, taken in seconds.items():
+            without_the_clock(times, *kind, taken * (1 + step / 100) * (9 if step == 150 else 1))
+    assert times.relative(1, 8, True) == pytest.approx(3, rel=0.1)
+    for _ in range(STEPS_REMEMBERED):
+        without_the_clock(times, 1, False, 0.03)
+    assert times.relative(1, 8, True) == pytest.approx(usual, rel=0.15)
+    assert times.relative(64, 2, False) > 1.7
