@@ -119,7 +119,7 @@ class LanguageModel:
         """
         settings = FillSettings(**options)
         template = read_template(
-            text, settings, prefix, suffix, None if choices is None else [*_many(choices)]
+            text, settings, prefix, suffix, None if choices is None else list(_many(choices))
         )
         return unwrap(next(fill_all(self._engine, [template], settings)))
 
@@ -139,7 +139,9 @@ class LanguageModel:
         the text or in place of the text's ___. `position` names the word by its number, from 1.
         """
         options |= {
-            name: [one] for name, one in {"targets": target, "positions": position}.items() if one is not None
+            name: [given]
+            for name, given in {"targets": target, "positions": position}.items()
+            if given is not None
         }
         return next(self.score_many([text], contexts=[context], errors="raise", **options))
 
@@ -164,7 +166,8 @@ class LanguageModel:
     ) -> Iterator[Any]:
         """`correct` each text, in order and in shared batches. errors="return" yields a bad text's error."""
         for name, read in (("keep", read_kept_words), ("pairs", read_corrected_pairs)):
-            if isinstance(given := options.get(name, ()), str | os.PathLike):
+            given = options.get(name, ())
+            if isinstance(given, str | os.PathLike):
                 options[name] = read(os.fspath(given))
             else:
                 options[name] = list(given or ())
@@ -256,8 +259,10 @@ class LanguageModel:
         if is_message_list(texts):
             raise BothwaysError("Expected several conversations, got one", "put it in a list")
         prompts = (attempt(read_prompt, text) for text in _many(texts, column))
-        first = [*islice(prompts, 1)]
-        settings = GenerateSettings.for_prompts(options, any(isinstance(one, Conversation) for one in first))
+        first = list(islice(prompts, 1))
+        settings = GenerateSettings.for_prompts(
+            options, any(isinstance(word, Conversation) for word in first)
+        )
         return _handled(generate_all(self._engine, chain(first, prompts), settings), errors)
 
     @accepts(FillSettings, FillColumns)
@@ -386,7 +391,7 @@ def train(
     True to stop the run. The method's own settings are keywords too. Ctrl-C saves a checkpoint before
     KeyboardInterrupt is raised.
     """
-    callbacks = [callbacks] if callable(callbacks) else [*callbacks]
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise BothwaysError("A callback cannot be called", "pass functions that take a dict of metrics")
     model, loaded = _to_train(model, tokenizer)
@@ -400,7 +405,8 @@ def train(
 def _to_train(model: Any, tokenizer: Any) -> tuple[Any, tuple[Any, Any] | None]:
     """The name for the settings, and any loaded model and tokenizer that it stands for."""
     if isinstance(model, LanguageModel) and tokenizer is None:
-        if (engine := model._engine).owns_model:
+        engine = model._engine
+        if engine.owns_model:
             return str(engine.origin), None
         model, tokenizer = engine.runner.model, engine.tokenizer.pretrained
     if model is None or isinstance(model, str | os.PathLike):
@@ -536,7 +542,7 @@ def compare(recipe: Paths, *, out: str | Path, progress: bool = True, **settings
     keywords change the recipe's training or evaluation, as in tokens=50_000 or limit=100.
     """
     names = [recipe] if isinstance(recipe, str | Path) else recipe
-    return run_comparison([*map(str, names)], Path(out).expanduser(), settings, progress)
+    return run_comparison(list(map(str, names)), Path(out).expanduser(), settings, progress)
 
 
 @accepts(AnnotateSettings, without=NOT_FOR_GRAPHS)
@@ -573,7 +579,8 @@ def _many(texts: Any, column: str | None = None) -> Iterable[Any]:
 
 def _side_by_side(columns: dict[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
     for cells in zip_longest(*columns.values(), fillvalue=...):
-        if lacking := [name for name, cell in zip(columns, cells, strict=True) if cell is ...]:
+        lacking = [name for name, cell in zip(columns, cells, strict=True) if cell is ...]
+        if lacking:
             raise BothwaysError(
                 f"There are too few {lacking[0]}s", f"give as many of each: {', '.join(columns)}"
             )

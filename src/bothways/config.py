@@ -461,7 +461,8 @@ class TrainSettings(DataSettings):
 
     def check(self) -> None:
         super().check()
-        if len(given := [name for name in BUDGETS if getattr(self, name) is not None]) > 1:
+        given = [name for name in BUDGETS if getattr(self, name) is not None]
+        if len(given) > 1:
             raise BothwaysError(f"There is both --{given[0]} and --{given[1]}", "give one budget")
         if self.is_fresh and self.is_adapter:
             raise BothwaysError(
@@ -483,7 +484,7 @@ class TrainSettings(DataSettings):
         weights = self.data_weights
         if weights and (len(weights) != len(self.data) or min(weights) <= 0):
             raise BothwaysError(
-                f"There are {len(self.data)} data sources, and the weights are {[*weights]}",
+                f"There are {len(self.data)} data sources, and the weights are {list(weights)}",
                 "give --data-weights one number above 0 for each --data",
             )
         if self.best_by not in (None, VALIDATION_LOSS) and not self.monitor:

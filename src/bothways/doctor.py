@@ -127,7 +127,7 @@ class Bench:
         self.folder, self.device, self.dtype, rng = folder, device, dtype, Random(0)
         rows = [
             {"prompt": f"The {animal}", "response": f" {sound} at {hour}.", "graph": {sound: [animal]}}
-            for animal, sound in rng.choices([*SOUNDS.items()], k=16)
+            for animal, sound in rng.choices(list(SOUNDS.items()), k=16)
             for hour in ("noon", "night")
         ]
         self.corpus = folder / "corpus.jsonl"
@@ -148,7 +148,7 @@ class Bench:
 
         def ours(batch: int) -> object:
             engine.scheduler.reset()  # or the prompts would be found in the KV pool
-            return [*LanguageModel(engine).generate_many(prompts[:batch], max_tokens=TIMED_TOKENS)]
+            return list(LanguageModel(engine).generate_many(prompts[:batch], max_tokens=TIMED_TOKENS))
 
         def theirs(batch: int) -> object:
             given = self._tokenizer(prompts[:batch], padding=True, padding_side="left", return_tensors="pt")
@@ -208,7 +208,8 @@ class Bench:
             eos_token_id=self._tokenizer.eos_token_id,
         )
         with quiet():
-            untrained(config, 0).save_pretrained(path := self.folder / f"{layers}-layers")
+            path = self.folder / f"{layers}-layers"
+            untrained(config, 0).save_pretrained(path)
         self._tokenizer.save_pretrained(path)
         return path
 
@@ -297,7 +298,7 @@ class MethodChecks:
                     expected = self._plain(engine.next_token_query(step.tokens[1:]))
                 else:
                     horizons = [*horizons[: step.run.start], *step.horizons]
-                    expected = self._plain_text(step.tokens, horizons)[[*step.predictions.values()]]
+                    expected = self._plain_text(step.tokens, horizons)[list(step.predictions.values())]
                 for (token, logprob, _), row in zip(draws, expected, strict=True):
                     yield logprob - float(row[int(token)])
         if engine.sampler.accepts("draft_slots"):  # with drafts too, each token must be the likeliest
@@ -347,7 +348,7 @@ class MethodChecks:
         usual: dict[str, Any] = {"steps": 2, "batch_size": 4, "length": 64, "lr": 1e-3, "log_every": 1}
         bench = self._bench
         train(self._method, bench.base, data=bench.corpus, out=out, progress=False, **usual, **where)
-        return [*map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines())]
+        return list(map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()))
 
     def _per_token(self, text: str, logprob: float) -> float:
         """The error of a text's log probability. Rounding errors add up as the root of their number."""
@@ -361,7 +362,7 @@ class MethodChecks:
 
     def _plain_text(self, tokens: list[int], horizons: Iterable[int]) -> Tensor:
         slots = range(len(tokens))
-        sees = torch.arange(len(tokens)) < torch.tensor([*horizons])[:, None]
+        sees = torch.arange(len(tokens)) < torch.tensor(list(horizons))[:, None]
         return self._plain(Layout.for_logits(tokens, slots, sees, slots))
 
     @torch.no_grad()

@@ -67,7 +67,7 @@ def _run_of_format_1(stored: Record) -> Record:
 
 
 def _added_settings(method: str, settings: Mapping[str, Any]) -> Record:
-    family = next((name for name, own in FAMILY_SETTINGS.items() if own <= settings.keys()), method)
+    family = next((name for name, names in FAMILY_SETTINGS.items() if names <= settings.keys()), method)
     return ADDED_SETTINGS.get(family, {})
 
 
@@ -147,7 +147,8 @@ def _entry_of_format_1(entry: Record) -> Record:
     kept = {
         key: entry[key] for key in ("name", "method", "seed", "corpus", "variation", "model", "evaluation")
     }
-    if (training := entry["training"]) is None:
+    training = entry["training"]
+    if training is None:
         return kept | {"training": None}
     left_out = _added_settings(entry["method"], training).keys() - entry["given"]
     return kept | {"training": {name: value for name, value in training.items() if name not in left_out}}

@@ -148,7 +148,7 @@ def accepts(*kinds: type[Settings], without: Collection[str] = (), more: bool = 
             inspect.Parameter(name, keywords.KEYWORD_ONLY, default=field.default, annotation=field.annotation)
             for name, field in fields.items()
         ]
-        function.__signature__ = signature.replace(parameters=named + [keywords] * more)  # type: ignore[attr-defined]
+        function.__signature__ = signature.replace(parameters=named + ([keywords] if more else []))  # type: ignore[attr-defined]
         listed = "".join(f"\n    {name}: {help_text(field)}" for name, field in fields.items())
         function.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{listed}"
         return function
@@ -170,7 +170,9 @@ def _normalised(value: Any, field: FieldInfo) -> Any:
     kind, value = value_type(field), plain(value)
     if get_origin(kind) is tuple and get_args(kind)[-1] is ... and value is not None:
         item = FieldInfo.from_annotation(get_args(kind)[0])
-        return [_normalised(one, item) for one in (value if isinstance(value, list | tuple) else [value])]
+        return [
+            _normalised(element, item) for element in (value if isinstance(value, list | tuple) else [value])
+        ]
     if get_origin(kind) is dict and value is not None:
         with suppress(ValueError, TypeError, RecursionError):  # a run stores it as JSON
             return json.loads(value if isinstance(value, str) else json.dumps(value))

@@ -159,7 +159,9 @@ class ScoreResult(Result):
 
     @property
     def sides(self) -> list[str]:
-        return ["left"] * (self.logprob_kind == "causal") + ["both"] * (self.both_kind is not None)
+        return (["left"] if self.logprob_kind == "causal" else []) + (
+            ["both"] if self.both_kind is not None else []
+        )
 
     def regions(self, cells: Sequence[str]) -> Iterator["RegionResult"]:
         """One result for each of the cells that the text was joined from. A blank cell has no measures."""

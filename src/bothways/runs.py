@@ -144,7 +144,8 @@ def local_copy(name: str) -> tuple[Path | None, str | None]:
         for repository, file in (
             [parts.groups()] if parts else [(place, "config.json"), (place, "adapter_config.json")]
         ):
-            if isinstance(cached := try_to_load_from_cache(repository, file), str):
+            cached = try_to_load_from_cache(repository, file)
+            if isinstance(cached, str):
                 snapshot = Path(cached).parents[file.count("/")]
                 return snapshot, snapshot.name
     return None, None
@@ -152,7 +153,8 @@ def local_copy(name: str) -> tuple[Path | None, str | None]:
 
 def model_contents(name: str) -> str | None:
     """A digest of what a model or a run computes, wherever it lies. None if it is not on this machine."""
-    if (run := RunFolder.holding(Path(name))) is not None:
+    run = RunFolder.holding(Path(name))
+    if run is not None:
         record = run.record()
         base = record.base_revision or record.base_fingerprint
         return digest([run.checkpoint_named(Path(name)).checksums(), record.method, base])
@@ -240,7 +242,8 @@ class RunFolder:
     @classmethod
     def holding(cls, path: Path) -> "RunFolder | None":
         """The run that this folder is, or is a checkpoint of."""
-        run = cls(path if (checkpoint := Checkpoint.at(path)) is None else checkpoint.run_path)
+        checkpoint = Checkpoint.at(path)
+        run = cls(path if checkpoint is None else checkpoint.run_path)
         return run if run.record_file.is_file() else None
 
     @property
@@ -279,7 +282,8 @@ class RunFolder:
         checkpoints = self.checkpoints()
         if not checkpoints or not named.is_dir():
             raise BothwaysError(f"{named} has no checkpoint", "train it, or continue with --resume")
-        if (checkpoint := Checkpoint.at(named)) is not None:
+        checkpoint = Checkpoint.at(named)
+        if checkpoint is not None:
             return checkpoint
         state = attempt(checkpoints[0].state)
         return (isinstance(state, TrainState) and self.checkpoint_of(state.best_step)) or checkpoints[0]
@@ -344,9 +348,13 @@ class RunFolder:
 
     def owns(self, file: Path) -> bool:
         """Whether another run in this folder would replace or delete that file."""
-        own = (*RUN_FOLDERS, *RUN_FILES, RUN_FILE, self.tokens_folder.name, self.tokenizer_folder.name)
-        places = [self.path.resolve() / name for name in own]
-        return any(one.is_relative_to(place) for one in (file.absolute(), file.resolve()) for place in places)
+        written = (*RUN_FOLDERS, *RUN_FILES, RUN_FILE, self.tokens_folder.name, self.tokenizer_folder.name)
+        places = [self.path.resolve() / name for name in written]
+        return any(
+            spelling.is_relative_to(place)
+            for spelling in (file.absolute(), file.resolve())
+            for place in places
+        )
 
     def clear(self) -> None:
         """Make way for another run. Files that are not the run's own stay."""
@@ -385,6 +393,7 @@ class RunFolder:
 
 def stored_record(path: Path) -> RunRecord | None:
     """Of a run, one of its checkpoints, or an export."""
-    if (run := RunFolder.holding(path)) is not None:
+    run = RunFolder.holding(path)
+    if run is not None:
         return run.record()
     return RunRecord.read(path / EXPORT_FILE) if (path / EXPORT_FILE).is_file() else None

@@ -179,7 +179,8 @@ class Fingerprint:
 
     def require_same(self, earlier: "Fingerprint", work: str, cure: str) -> None:
         """`work` begins the message, as in "runs/a was trained"."""
-        if (change := self.change_from(earlier)) is not None:
+        change = self.change_from(earlier)
+        if change is not None:
             raise BothwaysError(f"{work} {change}", cure)
 
 

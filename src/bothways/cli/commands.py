@@ -73,7 +73,8 @@ def train(
         from bothways.training.dry_run import plan_training
 
         if is_first:
-            print_result(plan := plan_training(job, machine, progress=True), as_json)
+            plan = plan_training(job, machine, progress=True)
+            print_result(plan, as_json)
             raise Exit(0 if plan.fits else 1)
         return
     from bothways.training.trainer import run_training
@@ -124,7 +125,8 @@ def evaluate(
     from bothways.evaluation.registry import find_task, prepare_evaluation
     from bothways.report.terminal import Reporter
 
-    if (launch := Launch()).rank > 0:
+    launch = Launch()
+    if launch.rank > 0:
         return
     evaluation, reporter = prepare_evaluation(task, **flags), Reporter()
     if proposer is not None and not isinstance(find_task(task), GapTask):
@@ -161,7 +163,8 @@ def compare(
     from bothways.experiments.compare import run_comparison
 
     assigned = assignments(others)
-    if reserved := {*assigned} & {"recipe", "out", "progress", *CompareSettings.names()}:
+    reserved = set(assigned) & {"recipe", "out", "progress", *CompareSettings.names()}
+    if reserved:
         raise BothwaysError(f"--set cannot change {reserved.pop()}", "use its own flag")
     settings = assigned | changes | flags | ({} if model is None else {"model": model})
     print_result(run_comparison(recipe, out.expanduser(), settings, progress=True), as_json)
@@ -241,7 +244,8 @@ def doctor(*, settings: DoctorSettings, as_json: Json = False) -> None:
     from bothways.cli.running import print_result
     from bothways.report.terminal import Reporter
 
-    with (reporter := Reporter()).waiting("starting PyTorch"):
+    reporter = Reporter()
+    with reporter.waiting("starting PyTorch"):
         from bothways.doctor import examine
 
     result = examine(settings, reporter)

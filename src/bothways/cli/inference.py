@@ -124,7 +124,7 @@ def generate(
     from bothways.tables.requests import GenerateTable, Outcome
 
     files = files.replace(column=_chat_column(files) or files.column)
-    settings = GenerateSettings.for_prompts(flags, {*files.column} <= {*CHAT_COLUMNS})
+    settings = GenerateSettings.for_prompts(flags, set(files.column) <= set(CHAT_COLUMNS))
 
     class LiveGeneration(GenerateTable):
         def run(self, engine: "LLM", inputs: Iterable[Any]) -> Iterator[Outcome]:

@@ -29,10 +29,12 @@ def load_engine(model: ModelSettings, reporter: Reporter | None = None, proposer
 
     engine = LLM.load(model.model, model.device, model.dtype, model.window)
     engine.scheduler.limit_memory(model.kv_memory)
-    if (reason := engine.runner.layout_error) is not None and not engine.is_masked:
+    reason = engine.runner.layout_error
+    if reason is not None and not engine.is_masked:
         reporter.say(f"This model cannot run layouts ({reason}), so it uses slower plain causal passes.")
     if proposer is not None:
-        engine.take_proposals_from(second := LLM.load(proposer, model.device, model.dtype))
+        second = LLM.load(proposer, model.device, model.dtype)
+        engine.take_proposals_from(second)
         second.scheduler.limit_memory(model.kv_memory)
     return engine
 
@@ -92,11 +94,11 @@ class Launch:
 
     def shared(self, rows: Sequence[Item], run: Callable[[Sequence[Item]], Iterator[T]]) -> Iterator[T]:
         """On rank 0: the same as `run(rows)`, with each process running its share."""
-        own = run(rows[:: self.size])
+        outcomes = run(rows[:: self.size])
         for rank in range(1, self.size):
             _send(rows[rank :: self.size], rank)
         for _, rank in zip(rows, cycle(range(self.size))):
-            yield next(own) if rank == 0 else _receive(rank)
+            yield next(outcomes) if rank == 0 else _receive(rank)
 
     def serve(self, run: Callable[[Sequence[Item]], Iterator[T]]) -> None:
         """On any other rank: run the rows that rank 0 sends. If that stops, it has said why."""

@@ -60,7 +60,8 @@ class GraphFile:
 
     def add(self, identity: str, fields: GraphRecord) -> None:
         entry = {"format": FORMAT, "id": identity, **fields, "labelled_by": self._labeller}
-        if earlier := self.entries.get(identity, {}).get("usage"):  # an unfinished reply was paid for too
+        earlier = self.entries.get(identity, {}).get("usage")
+        if earlier:  # an unfinished reply was paid for too
             entry["usage"] = {side: earlier[side] + fields.get("usage", {}).get(side, 0) for side in earlier}
         with self._lock, self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(_line(entry))
@@ -72,7 +73,7 @@ class GraphFile:
             first = [identity for identity in order if identity in self.entries]
             known = set(first)
             others = [identity for identity in self.entries if identity not in known]
-            storage.write_text(self._path, "".join(_line(self.entries[one]) for one in (*first, *others)))
+            storage.write_text(self._path, "".join(_line(self.entries[part]) for part in (*first, *others)))
 
 
 @contextmanager
@@ -114,7 +115,8 @@ class AnnotationRow:
 
     def as_fields(self) -> GraphRecord:
         texts = {"prompt": self.prompt, "response": self.response}
-        if (conversation := self.conversation) is None:
+        conversation = self.conversation
+        if conversation is None:
             return texts
         last = conversation.answers[-1]
         answer = conversation.messages[last] | {"content": self.response}
@@ -133,7 +135,8 @@ def choose_labeller(settings: AnnotateSettings) -> tuple[str, Callable[[Annotati
         )
         return row.as_fields() | found
 
-    if (rule := settings.rules) is not None:
+    rule = settings.rules
+    if rule is not None:
         return f"rule:{rule}", lambda row: fields(row, attempt(row.by_rule, rule))
     from bothways.graphs.teacher import Teacher
 
@@ -144,7 +147,8 @@ def choose_labeller(settings: AnnotateSettings) -> tuple[str, Callable[[Annotati
         usage = {} if reply.usage is None else {"usage": reply.usage}
         if reply.shortfall is not None:
             return row.as_fields() | {"unfinished": reply.shortfall} | usage
-        if isinstance(found := attempt(repaired, reply.text, row.prompt, row.response), BothwaysError):
+        found = attempt(repaired, reply.text, row.prompt, row.response)
+        if isinstance(found, BothwaysError):
             return fields(row, found) | usage
         return fields(row, found[0]) | ({"repairs": found[1]} if found[1] else {}) | usage
 
@@ -230,7 +234,7 @@ def write_sample(entries: Sequence[GraphRecord], path: Path) -> None:
             for cause, effect in edges_of(graph_in(entry)):
                 marks = {cause[0]: "«", cause[1]: "»", effect[0]: "⟦", effect[1]: "⟧"}
                 marked = "".join(
-                    marks.get(at, "") + "\n" * (at == len(entry["prompt"])) + letter
+                    marks.get(at, "") + ("\n" if at == len(entry["prompt"]) else "") + letter
                     for at, letter in enumerate([*text, ""])
                 )
                 cells = (

@@ -70,7 +70,8 @@ def graph_on_tokens(tokenizer: "Tokenizer", passage: "Passage") -> "Graph | None
         (start, end) if start < len(prompt) else (start + len(between), end + len(between))
         for start, end in passage.graph.concepts
     ]
-    encoding = tokenizer.encode(text := prompt + between + passage.text)
+    text = prompt + between + passage.text
+    encoding = tokenizer.encode(text)
     return replace(passage.graph, concepts=moved).on_tokens(encoding.starts, encoding.ends, text)
 
 
@@ -114,8 +115,9 @@ class Chat:
     ) -> None:
         self.tokenizer, self._keywords, self._adds_bos = tokenizer, dict(keywords or {}), adds_bos
         self.template = template or tokenizer.pretrained.chat_template or self._plain_template()
-        self._words = {*re.findall(r"\w+", str(self.template))}
-        if unknown := [name for name in self._keywords if name not in self._words]:
+        self._words = set(re.findall(r"\w+", str(self.template)))
+        unknown = [name for name in self._keywords if name not in self._words]
+        if unknown:
             raise BothwaysError(
                 f"The chat template has no keyword {unknown[0]!r}{suggest(unknown[0], self._words)}",
                 "drop it from --chat-template-kwargs",
@@ -139,10 +141,13 @@ class Chat:
     def end_of_turn(self) -> int:
         """The first special token after an answer. Some templates write one only if another turn follows."""
         roles = ("user", "assistant", "user")
-        probe = Conversation([{"role": one, "content": PROBE * (one == "assistant") or "a"} for one in roles])
+        probe = Conversation(
+            [{"role": role, "content": PROBE * (role == "assistant") or "a"} for role in roles]
+        )
         for stop in (2, 3):
             text = str(attempt(self.render, probe.up_to(stop), False))
-            if found := self._any_special.search(text.partition(PROBE)[2]):
+            found = self._any_special.search(text.partition(PROBE)[2])
+            if found:
                 return self.tokenizer.special_tokens[found[0]]
         return self.tokenizer.eos
 
@@ -161,7 +166,8 @@ class Chat:
         masked, restore = self._masked(conversation)
         is_begun = conversation.messages[-1]["role"] == "assistant"
         text = self.render(masked, not is_begun, continue_final_message=is_begun)
-        if left_out := self._left_out(masked, range(len(masked.messages)), is_history=True):
+        left_out = self._left_out(masked, range(len(masked.messages)), is_history=True)
+        if left_out:
             raise BothwaysError(
                 f"The chat template cannot render {left_out[0]}", "drop that, or give another --chat-template"
             )
@@ -176,11 +182,13 @@ class Chat:
         """Each answer as the last message, which is how the model meets it when it generates."""
         assert passage.conversation is not None
         (masked, restore), since = self._masked(passage.conversation), 0
-        for at in (answers := masked.answers):
+        answers = masked.answers
+        for at in answers:
             so_far = masked.up_to(at + 1)
             opening = self.render(masked.up_to(at), True)
             prompt = self._encoded(opening, restore).tokens
-            whole = self._encoded(text := self.render(so_far, False), restore)
+            text = self.render(so_far, False)
+            whole = self._encoded(text, restore)
             given = sum(takewhile(bool, map(eq, prompt, whole.tokens)))
             if not 0 < given < len(whole.tokens):
                 raise BothwaysError("The chat template drops the answer", "give another --chat-template")
@@ -205,7 +213,8 @@ class Chat:
 
     def _closed(self, answer: list[int]) -> list[int]:
         """Up to the token that stops generation. What follows it would never be generated."""
-        if ends := [at for at, token in enumerate(answer) if token in self.ends]:
+        ends = [at for at, token in enumerate(answer) if token in self.ends]
+        if ends:
             return answer[: ends[0] + 1]
         return [*answer, self.end_of_turn]
 
@@ -229,7 +238,9 @@ class Chat:
 
     def _left_out(self, conversation: Conversation, indices: range, is_history: bool) -> tuple[str, ...]:
         """What makes no difference to the text. Many templates drop earlier reasoning on purpose."""
-        variants = [("tools", replace(conversation, tools=None))] * bool(conversation.tools and 0 in indices)
+        variants = (
+            [("tools", replace(conversation, tools=None))] if conversation.tools and 0 in indices else []
+        )
         shown = self._shown_contents(conversation, indices)
         for at in indices:
             message = conversation.messages[at]
@@ -245,8 +256,10 @@ class Chat:
                 variants.append((name, conversation.with_message(at, changed)))
         text = self.render(conversation, False)
         ignored = [name for name, variant in variants if attempt(self.render, variant, False) == text]
-        return (
-            *dict.fromkeys([*ignored, *(one for one in conversation.keywords if one not in self._words)]),
+        return tuple(
+            dict.fromkeys(
+                [*ignored, *(keyword for keyword in conversation.keywords if keyword not in self._words)]
+            )
         )
 
     def _shown_contents(self, conversation: Conversation, indices: range) -> set[int]:
@@ -276,13 +289,13 @@ class Chat:
             if isinstance(value, dict):
                 return {masked(key): masked(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
-                return [*map(masked, value)]
+                return list(map(masked, value))
             if isinstance(value, str):
                 return self._any_special.sub(lambda found: swap[found[0][0]] + found[0][1:], value)
             return value
 
         if swap:
-            conversation = Conversation(*masked([*vars(conversation).values()]))
+            conversation = Conversation(*masked(list(vars(conversation).values())))
         return conversation, {ord(stand_in): ord(first) for first, stand_in in swap.items()}
 
     @cached_property

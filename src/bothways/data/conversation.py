@@ -69,14 +69,15 @@ def read_conversation(messages: list[Message], fields: Mapping[str, Any]) -> Con
     tools = next(filter(None, (_unpacked(_cell(fields, name)) for name in TOOL_COLUMNS)), None)
     keywords = _unpacked(_cell(fields, "chat_template_kwargs"))
     if isinstance(tools, list):
-        tools = [*map(_unpacked, tools)]
+        tools = list(map(_unpacked, tools))
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise BothwaysError("The tools are not a list of JSON schemas", "make them one")
     if keywords and not isinstance(keywords, dict):
         raise BothwaysError("chat_template_kwargs is not a JSON object", "make it one")
     if not messages:
         raise BothwaysError("The conversation has no messages", "add one")
-    if documents := _unpacked(_cell(fields, "documents")):  # which a template may quote from
+    documents = _unpacked(_cell(fields, "documents"))
+    if documents:  # which a template may quote from
         keywords = {"documents": documents} | (keywords or {})
     start = 1 if messages[0]["role"] == "system" else 0
     messages = [*messages[:start], *_history(fields), *messages[start:]]
@@ -109,7 +110,7 @@ def read_prompt(value: Any) -> str | Conversation:
 
 def is_message_list(value: Any) -> bool:
     is_list = isinstance(value, list | tuple) and bool(value)
-    return is_list and isinstance(value[0], Mapping) and bool({"role", "from"} & {*value[0]})
+    return is_list and isinstance(value[0], Mapping) and bool({"role", "from"} & set(value[0]))
 
 
 def needs_template(fields: Mapping[str, Any]) -> bool:
@@ -120,10 +121,11 @@ def needs_template(fields: Mapping[str, Any]) -> bool:
 
 
 def read_messages(value: Any) -> list[Message]:
-    if not isinstance(listed := _unpacked(plain(value)), list | tuple):
+    listed = _unpacked(plain(value))
+    if not isinstance(listed, list | tuple):
         raise BothwaysError(*NOT_MESSAGES)
     try:
-        return [*map(_message, listed)]
+        return list(map(_message, listed))
     except (TypeError, AttributeError, KeyError):
         raise BothwaysError(*NOT_MESSAGES) from None
 
@@ -134,7 +136,7 @@ def exchange(prompt: Any, response: Any, fields: Mapping[str, Any]) -> Conversat
         read_messages([{"role": role, "content": part}] if isinstance(part, str) else part)
         for role, part in (("user", prompt), ("assistant", response))
     )
-    given = [one | {"weight": 0} if one["role"] == "assistant" else one for one in given]
+    given = [message | {"weight": 0} if message["role"] == "assistant" else message for message in given]
     if learned and isinstance(reasoning := _cell(fields, "reasoning_content"), str) and reasoning:
         learned[-1].setdefault("reasoning_content", clean(reasoning))
     return read_conversation(given + learned, fields)
@@ -153,7 +155,7 @@ def _history(fields: Mapping[str, Any]) -> list[Message]:
     history = _unpacked(plain(_cell(fields, "history"))) or []
     if is_message_list(history):
         return read_messages(history)
-    pairs: list[Any] = [*map(plain, history)] if isinstance(history, list | tuple) else [None]
+    pairs: list[Any] = list(map(plain, history)) if isinstance(history, list | tuple) else [None]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise BothwaysError("The history is not a list of [prompt, response] pairs", "make it one")
     turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
@@ -177,7 +179,7 @@ def _message(written: Mapping[str, Any]) -> Message:
     calls = _unpacked(message.pop("tool_calls", None)) or []
     calls = [*calls, *_as_tool_calls(message.pop("function_call", None))]
     if calls:
-        message["tool_calls"] = [*map(_tool_call, calls)]
+        message["tool_calls"] = list(map(_tool_call, calls))
     return message | {"role": role, "content": clean(content)}
 
 

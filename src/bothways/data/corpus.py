@@ -73,7 +73,7 @@ class CorpusReader:
         for number, problem in enumerate(source.task.problems(split), 1):
             row = Row(number, number, {"prompt": problem.prompt, "response": problem.response})
             place = f"{source.name} problem {number}"
-            [passage] = passages_in(row, (*row.fields,), None, place, self.settings.chat)
+            [passage] = passages_in(row, tuple(row.fields), None, place, self.settings.chat)
             yield replace(passage, graph=problem.graph)
 
     def _folder(self, source: Files) -> Iterator[Passage]:
@@ -119,7 +119,8 @@ class CorpusReader:
         raise self._no_shape(str(path), names)
 
     def _table(self, name: str, rows: Iterator[Row]) -> Iterator[Passage]:
-        if (first := next(rows, None)) is None:
+        first = next(rows, None)
+        if first is None:
             return
         for shape in self._shapes:
             if all(find_column(column, first.fields) is not None for column in shape):
@@ -222,7 +223,8 @@ class Corpus:
         for name in (name for name in self.settings.data if name != OWN_SAMPLES or self.samples is None):
             trial = replace(self.of_source(name, part="all"), skip_log=SkipLog())
             with closing(trial._everything()) as passages:
-                if (first := next(passages, None)) is None:
+                first = next(passages, None)
+                if first is None:
                     raise trial.skip_log.explaining(
                         f"{name} is empty, or has nothing that can be used", "give it some text"
                     )
@@ -263,7 +265,8 @@ class Corpus:
         room = math.inf if tokens is None else CHARACTERS_PER_TOKEN * tokens
         for passage in self.passages():
             yield passage
-            if (room := room - len(passage.whole_text)) <= 0:
+            room = room - len(passage.whole_text)
+            if room <= 0:
                 return
 
     def _everything(self) -> Generator[Passage, None, None]:

@@ -43,7 +43,8 @@ def json_rows(source: str, lines: Numbered, columns: Sequence[str]) -> Iterator[
     for row in islice(rows, ROWS_TO_SHOW_A_COLUMN):
         head.append(row)
         names |= row.fields
-        if not (absent := [column for column in absent if find_column(column, names) is None]):
+        absent = [column for column in absent if find_column(column, names) is None]
+        if not absent:
             return chain(head, rows)
     if not head:
         raise EmptyFileError(f"{source} is empty", "give one JSON object a line")
@@ -87,7 +88,8 @@ def _values(source: str, lines: Numbered) -> Iterator[tuple[int, str, Any]]:
             return
         is_first = False
         while text == "{" or (text.startswith("{\n") and not text.endswith(("\n}", "\n},"))):
-            if (entry := next(lines, None)) is None or len(text) > limits.LINE_CHARACTERS:
+            entry = next(lines, None)
+            if entry is None or len(text) > limits.LINE_CHARACTERS:
                 break
             if entry[1].startswith("{"):  # the next object has begun, so this one is broken
                 unread.append(entry)
@@ -100,7 +102,8 @@ def _array(source: str, first: str, lines: Numbered) -> list[Any]:
     parts, size = [first + "\n"], 0
     for _, line in lines:
         parts.append(line)
-        if (size := size + len(line)) > LONGEST_ARRAY:
+        size = size + len(line)
+        if size > LONGEST_ARRAY:
             raise BothwaysError(
                 f"{source} is one very large JSON array", "save it as JSONL, one object a line"
             )
@@ -232,9 +235,10 @@ def parquet_rows(path: Path) -> Iterator[Row]:
 def _parquet_table(path: str, columns: Sequence[str]) -> Iterator[Row]:
     """Its rows with only such values as JSON has, since they are written out again beside the results."""
     rows = parquet_rows(Path(path))
-    if (first := next(rows, None)) is None:
+    first = next(rows, None)
+    if first is None:
         raise EmptyFileError(f"{path} is empty", "give at least one row")
-    check_columns(path, columns, [*first.fields])
+    check_columns(path, columns, list(first.fields))
     return numbered(
         to_jsonable_python(row.fields, inf_nan_mode="null", bytes_mode="base64", fallback=str)
         for row in chain([first], rows)
@@ -246,8 +250,10 @@ def without_padding(row: dict[str, Any]) -> dict[str, Any]:
 
     def stripped(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: stripped(one) for key, one in value.items() if one is not None or key == "content"}
-        return [*map(stripped, value)] if isinstance(value, list) else value
+            return {
+                key: stripped(entry) for key, entry in value.items() if entry is not None or key == "content"
+            }
+        return list(map(stripped, value)) if isinstance(value, list) else value
 
     return {name: stripped(cell) for name, cell in row.items()}
 
@@ -285,7 +291,8 @@ def _document(name: str, lines: Numbered) -> Row:
     parts, size = [], 0
     for _, line in lines:
         parts.append(line)
-        if (size := size + len(line)) > limits.TEXT_CHARACTERS:
+        size = size + len(line)
+        if size > limits.TEXT_CHARACTERS:
             raise BothwaysError(
                 f"{name} has over {limits.TEXT_CHARACTERS:,} characters, the limit for one text",
                 "split it, or read one text a line with --lines",

@@ -119,7 +119,9 @@ class PassageTokenizer:
             for passage, encoding in zip(group, encodings, strict=True):
                 key = blake2b(passage.whole_text.encode(errors="replace"), digest_size=8).digest()
                 if passage.prompt is None:
-                    chunk = Chunk(encoding.tokens + [tokenizer.eos] * (self.with_ends and passage.ends))
+                    chunk = Chunk(
+                        encoding.tokens + ([tokenizer.eos] if self.with_ends and passage.ends else [])
+                    )
                     yield Tokenised(chunk, passage.begins, False, key if passage.begins else None)
                     continue
                 for at, chunk in enumerate(self._examples(passage)):
@@ -165,7 +167,8 @@ class PassageTokenizer:
             chunk = Chunk(tokens, prompt, graph=turn.graph, bos=bos, eos=turn.end)
             if self.joins_turns and chunks and prompt < self.length:
                 before = chunks[-1]
-                if before.tokens == tokens[: (shared := min(prompt, len(before.tokens)))]:
+                shared = min(prompt, len(before.tokens))
+                if before.tokens == tokens[:shared]:
                     between = (*before.unpredicted, (shared, prompt))
                     chunk = replace(chunk, prompt=chunks.pop().prompt, unpredicted=between)
             chunks.append(chunk)
@@ -195,7 +198,8 @@ def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     group, size = [], 0
     for passage in passages:
         group.append(passage)
-        if (size := size + len(passage.text) + 100) > CHARACTERS_AT_ONCE:
+        size = size + len(passage.text) + 100
+        if size > CHARACTERS_AT_ONCE:
             yield group
             group, size = [], 0
     yield group
@@ -240,8 +244,8 @@ class RowStore:
                         graphs.extend([-len(graph), at, *graph])
                         totals.graphs += 1
                     if chunk.bos is not None and chunk.eos is not None:
-                        own = [chunk.bos, chunk.eos, *chain(*chunk.unpredicted)]
-                        turns.extend([-len(own), ~at, *own])
+                        fields = [chunk.bos, chunk.eos, *chain(*chunk.unpredicted)]
+                        turns.extend([-len(fields), ~at, *fields])
                 body.write(numbers + graphs + turns)
                 index.write(array("q", [body.tell()]))
                 totals.rows += 1
@@ -269,14 +273,14 @@ def _chunks(numbers: list[int]) -> list[Chunk]:
     chunks, at = [], 0
     while at < len(numbers):
         length, second = numbers[at : at + 2]
-        own = numbers[at + 2 : (at := at + 2 + abs(length))]
+        stored = numbers[at + 2 : (at := at + 2 + abs(length))]
         if length >= 0:
-            chunks.append(Chunk(own, second))
+            chunks.append(Chunk(stored, second))
         elif second >= 0:
-            chunks[second] = replace(chunks[second], graph=Graph.from_flat(own))
+            chunks[second] = replace(chunks[second], graph=Graph.from_flat(stored))
         else:
-            spans = tuple(zip(own[2::2], own[3::2], strict=True))
-            chunks[~second] = replace(chunks[~second], bos=own[0], eos=own[1], unpredicted=spans)
+            spans = tuple(zip(stored[2::2], stored[3::2], strict=True))
+            chunks[~second] = replace(chunks[~second], bos=stored[0], eos=stored[1], unpredicted=spans)
     return chunks
 
 
@@ -316,7 +320,8 @@ class HoldOut:
                 key, size = piece.document, 0
                 self._candidates.setdefault(key, Document())
             size += len(piece.chunk.tokens)
-            if (candidate := self._candidates.get(key)) is None:
+            candidate = self._candidates.get(key)
+            if candidate is None:
                 yield piece
                 continue
             candidate.pieces.append(piece)
@@ -332,7 +337,9 @@ class HoldOut:
         candidates = self._candidates
         tokens = sum(candidate.tokens for candidate in candidates.values())
         while len(candidates) > FEWEST_DOCUMENTS:
-            if (tokens := tokens - candidates[last := max(candidates)].tokens) < self._wanted:
+            last = max(candidates)
+            tokens = tokens - candidates[last].tokens
+            if tokens < self._wanted:
                 return
             yield from candidates.pop(last).pieces
 

@@ -120,7 +120,8 @@ def passages_of(pieces: Iterable[str], separator: str | None, place: str) -> Ite
             begins = True
         while len(pending) > reserve and pending[reserve:].strip():
             cut = _cut(pending)
-            if text := _opened(pending[:cut]) if begins else pending[:cut]:
+            text = _opened(pending[:cut]) if begins else pending[:cut]
+            if text:
                 yield Passage(text, None, begins, False, place)
                 begins = False
             pending = pending[cut:]
@@ -158,7 +159,7 @@ def shapes_to_try(settings: DataSettings, usual: list[Shape]) -> list[Shape]:
 
 def passages_in(row: Row, shape: Shape, separator: str | None, place: str, chat: bool) -> list[Passage]:
     """Raises if the row cannot be used, before any of it has been. `chat` makes any prompt a message."""
-    values = [*map(row.cell, shape)]
+    values = list(map(row.cell, shape))
     has_messages = any(isinstance(value, list) for value in values)
     if len(shape) == 1 and not (has_messages or shape[0] in CHAT_COLUMNS):
         return list(passages_of([clean(row.text(shape[0]))], separator, place))

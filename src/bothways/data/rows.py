@@ -78,7 +78,9 @@ class Row:
 
     def whole_number(self, column: str) -> int:
         """pandas writes 3 as 3.0 if its column has a missing value."""
-        if not (digits := re.fullmatch(r"(\d{1,9})(?:\.0*)?", label := self.label(column))):
+        label = self.label(column)
+        digits = re.fullmatch(r"(\d{1,9})(?:\.0*)?", label)
+        if not digits:
             raise BothwaysError(f"The {column!r} field is {label[:30]!r}", "give a whole number")
         return int(digits[1])
 
@@ -139,7 +141,8 @@ def missing_column(source: str, wanted: str, names: Iterable[str]) -> MissingCol
 
 def check_columns(source: str, wanted: Iterable[str], names: Sequence[str]) -> None:
     for column in wanted:
-        if (name := find_column(column, names)) is None:
+        name = find_column(column, names)
+        if name is None:
             raise missing_column(source, column, names)
         if names.count(name) > 1:
             raise BothwaysError(f"{source} has two columns named {name!r}", "rename one")
@@ -158,9 +161,10 @@ def frame_rows(frame: Any, columns: Sequence[str]) -> Iterator[Row]:
     """A missing value becomes None. The levels of a named index become columns."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
-    names = [*map(str, frame.columns)]
+    names = list(map(str, frame.columns))
     check_columns("The DataFrame", columns, names)
-    if repeated := [name for name in names if names.count(name) > 1]:
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
         raise BothwaysError(f"The DataFrame has two columns named {repeated[0]!r}", "rename one")
     cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     return numbered(dict(zip(names, row, strict=True)) for row in cells)

@@ -94,7 +94,8 @@ def _as_header(line: str, delimiter: str) -> Header:
 def _find_header(source: str, lines: Numbered, columns: Sequence[str], delimiter: str) -> Header:
     titles: list[str] = []
     for line in islice((line for _, line in lines if line.strip()), TITLE_ROWS):
-        if declared := re.fullmatch(r'"?sep=(.)"?\s*', line):  # Excel's own hint
+        declared = re.fullmatch(r'"?sep=(.)"?\s*', line)
+        if declared:  # Excel's own hint
             delimiter = declared[1]
         elif (header := header_in(line, columns[0], delimiter)) and not _is_data(header, titles):
             check_columns(source, columns, header.names)
@@ -213,7 +214,8 @@ def _has_quoting(lines: Lines, header: Header) -> bool:
     read: list[Line] = []
     size, is_writable, has_needless, has_bare = 0, True, False, False
     for entry in lines:
-        cells, later = _parsed(line := entry[1], lines, header)
+        line = entry[1]
+        cells, later = _parsed(line, lines, header)
         if cells is None or (later and _swallows_rows(cells, [entry, *later], header)):
             lines.put_back(later)
             cells, later, is_writable = [], [], False
@@ -227,7 +229,8 @@ def _has_quoting(lines: Lines, header: Header) -> bool:
         is_writable &= not any('"' in cell for cell in bare)
         has_needless |= not all(map(NEEDS_QUOTES.search, quoted))
         has_bare |= any(" " in cell or cell.isalpha() for cell in bare)
-        if (size := size + len(written)) > LOOKAHEAD_CHARACTERS:
+        size = size + len(written)
+        if size > LOOKAHEAD_CHARACTERS:
             break
     lines.put_back(read)
     # A program that writes TSV quotes either all its texts, or only those that need it.
@@ -308,7 +311,7 @@ def _read(path: str, sheet: str | None, columns: Sequence[str]) -> tuple[list[st
                 f"The sheets {whole[0]!r} and {whole[1]!r} of {path} both have a column {columns[0]!r}",
                 "name one with --sheet, or save it as a file of its own",
             )
-        chosen = (whole or [*headers])[0]
+        chosen = (whole or list(headers))[0]
         check_columns(path, columns, headers[chosen])
         return headers[chosen], list(sheets[chosen])
 

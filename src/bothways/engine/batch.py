@@ -105,7 +105,7 @@ class ForwardBatch:
 
     def add(self, sequence: PagedSequence) -> None:
         """Its queries must be the pages that `compute` accepted."""
-        self.runner.require_position(int(sequence.columns[1, sequence.own].max()))
+        self.runner.require_position(int(sequence.columns[1, sequence.query_columns].max()))
         self.sequences.append(sequence)
 
     def add_layout(self, layout: Layout, pages: Sequence[Page], cached: Sequence[int] = ()) -> None:
@@ -150,7 +150,7 @@ class ForwardBatch:
         texts, parts, start = sorted(self.texts, key=lambda text: -len(text[0])), [], 0
         while start < len(texts):
             some = texts[start : start + max(1, PLAIN_TOKENS_AT_ONCE // len(texts[start][0]))]
-            parts.append(self.runner.run_plain([text for text, _ in some], [[*at] for _, at in some]))
+            parts.append(self.runner.run_plain([text for text, _ in some], [list(at) for _, at in some]))
             start += len(some)
         order = [self.rows[page] for _, wanted in texts for page in wanted.values()]
         return torch.cat(parts)[torch.tensor(order).argsort()]
@@ -183,8 +183,9 @@ class ForwardBatch:
         for number, (work, page, read, known) in enumerate(self._reads):
             if read.steer is not None:
                 steered.append(read.steer(logits[self.rows[page]]))
-                self._reads[number] = work, (own := Page()), read, known
-                self.rows[own] = len(self.rows)
+                fresh = Page()
+                self._reads[number] = work, fresh, read, known
+                self.rows[fresh] = len(self.rows)
         return torch.cat([logits.float(), torch.stack(steered)]) if steered else logits
 
     def _reduced(self, logprobs: Tensor) -> tuple[list[float], dict[int, list[float]]]:
@@ -195,14 +196,14 @@ class ForwardBatch:
                 tables.setdefault(read.reduction, {})[number] = (self.rows[page], *read.arguments)
         parts = []
         for reduction, table in tables.items():
-            given = to_device([*table.values()], logprobs.device, torch.long)
-            is_all = [entry[0] for entry in table.values()] == [*range(len(logprobs))]
+            given = to_device(list(table.values()), logprobs.device, torch.long)
+            is_all = [entry[0] for entry in table.values()] == list(range(len(logprobs)))
             parts.append(reduction(logprobs, None if is_all else given[:, 0], given[:, 1:]))
         values = iter(torch.cat([logprobs[:, 0], *(part.flatten() for part in parts)]).tolist())
-        firsts = [*islice(values, len(logprobs))]
+        firsts = list(islice(values, len(logprobs)))
         widths = chain.from_iterable([part.shape[1]] * len(part) for part in parts)
         numbers = chain.from_iterable(tables.values())
-        return firsts, {at: [*islice(values, width)] for at, width in zip(numbers, widths, strict=True)}
+        return firsts, {at: list(islice(values, width)) for at, width in zip(numbers, widths, strict=True)}
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -244,7 +245,8 @@ class PendingLayouts:
             layout, reads = self._queue[self._scheduled]
             if not batch.make_room(len(layout)):
                 break
-            self._pages += (pages := [batch.pool.allocate() for _ in range(len(layout))])
+            pages = [batch.pool.allocate() for _ in range(len(layout))]
+            self._pages += pages
             batch.add_layout(layout, pages)
             for slot, read in reads:
                 batch.read(pages[slot], [read])
@@ -277,7 +279,7 @@ class PendingTexts:
 
     def __init__(self, texts: Iterable[tuple[list[int], dict[int, Read]]]) -> None:
         self._upcoming, self._scheduled = iter(texts), 0
-        self._queue = [*islice(self._upcoming, TEXTS_AT_ONCE)]
+        self._queue = list(islice(self._upcoming, TEXTS_AT_ONCE))
 
     @property
     def waiting(self) -> int:

@@ -127,8 +127,8 @@ def blank_example(tokenizer: Tokenizer, mask: int | None) -> Example:
 
 
 def example_of(chunk: "Chunk", blank: Example) -> Example:
-    own = {name: value for name, value in vars(chunk).items() if name != "opens" and value is not None}
-    return replace(blank, **own)
+    changed = {name: value for name, value in vars(chunk).items() if name != "opens" and value is not None}
+    return replace(blank, **changed)
 
 
 # Requests on whole layouts, such as conditionals in the query layout that a method was trained on.
@@ -156,11 +156,11 @@ def layout_logprobs(layouts: Sequence[Layout]) -> Request[list[float]]:
         math.fsum(
             weight * logprob
             for weight, target, [logprob] in zip(
-                one.weights.tolist(), one.targets.tolist(), found, strict=False
+                layout.weights.tolist(), layout.targets.tolist(), found, strict=False
             )
             if target != NO_TARGET
         )
-        for one in layouts
+        for layout in layouts
     ]
 
 
@@ -174,7 +174,7 @@ def token_logprobs(
     """log p(token | the given ones, and those asked before it), for each index asked."""
     layouts = engine.method.query(engine.example(tokens, first=first), given, asked)
     can_merge = len(layouts) > 1 and not engine.method.adapts_only_copies  # merging moves the copies
-    shared = merged(one.trimmed() for one in layouts) if can_merge else layouts
+    shared = merged(layout.trimmed() for layout in layouts) if can_merge else layouts
     return [logprob for [logprob] in (yield from read_layouts(shared, LOGPROB))]
 
 

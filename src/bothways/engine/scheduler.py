@@ -100,7 +100,8 @@ class Scheduler:
 
     def add(self, request: Request[T], packing: Packing) -> Handle[T]:
         with self._lock:
-            self._advance(handle := Handle(request, packing))
+            handle = Handle(request, packing)
+            self._advance(handle)
             if not handle.is_finished:
                 self._running.append(handle)
                 self._count(handle)
@@ -171,7 +172,7 @@ class Scheduler:
             else:
                 for work in set(handle.pending).difference(pending):
                     work.release(self.pool)
-                handle.pending = [*dict.fromkeys(pending)]
+                handle.pending = list(dict.fromkeys(pending))
 
     def _sweep(self) -> list[Handle[Any]]:
         """Remove the finished requests, with their pages."""
@@ -227,7 +228,7 @@ class Scheduler:
                 self._run(batch, "original" if "original" in packings else packings[0]),
             )
         except Exception as error:
-            self._recover(error, [*dict.fromkeys(owners[work] for work in served)], batch.tokens)
+            self._recover(error, list(dict.fromkeys(owners[work] for work in served)), batch.tokens)
             return
         seconds = time.perf_counter() - started
         if self.fair_shares is not None:
@@ -252,25 +253,30 @@ class Scheduler:
     def _fill(
         self, batch: ForwardBatch, owners: dict[PendingWork, Handle[Any]], served: dict[PendingWork, None]
     ) -> None:
-        works = [*owners]
-        victims, turn = [*enumerate(works)], 0
+        works = list(owners)
+        victims, turn = list(enumerate(works)), 0
         has_short = any(handle.tokens < SHORT_TOKENS for handle in owners.values())
 
         def preempt() -> bool:
             while victims and victims[-1][0] > turn:
-                if (victim := victims.pop()[1]) not in served:
+                victim = victims.pop()[1]
+                if victim not in served:
                     victim.release(self.pool)
                     return True
             return False
 
         batch.preempt = preempt
         for is_decoding in (True, False):
-            unserved = [*dict.fromkeys(owners[work] for work in works if work.waiting and work not in served)]
+            unserved = list(
+                dict.fromkeys(owners[work] for work in works if work.waiting and work not in served)
+            )
             for turn, work in enumerate(works):  # noqa: B007 (`preempt` reads it)
                 handle = owners[work]
                 if self.fair_shares is not None and not is_decoding and unserved[:1] == [handle]:
                     batch.allow(
-                        self.fair_shares.share([one.tokens for one in unserved], batch.tokens, has_short)
+                        self.fair_shares.share(
+                            [waiting.tokens for waiting in unserved], batch.tokens, has_short
+                        )
                     )
                     unserved.pop(0)
                 is_due = work.waiting and work not in served and (work.is_decoding or not is_decoding)
@@ -282,7 +288,7 @@ class Scheduler:
                         served[work] = None
                     elif not is_decoding:  # younger work must not take the pages that it waits for
                         return
-            victims = [*enumerate(works)]
+            victims = list(enumerate(works))
 
     def _run(self, batch: ForwardBatch, packing: Packing) -> set[PendingWork | None]:
         with self.runner.inference():

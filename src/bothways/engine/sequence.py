@@ -91,8 +91,8 @@ class CachedSequence(ABC):
         if slots:
             is_step = is_last and min(slots) > 0
             width = next((width for width in self._widths if is_step and len(slots) <= width), 0)
-            own = [tokens[slot] for slot in slots], slots, [horizons[slot] for slot in slots]
-            sequence = PagedSequence.of_text(*own, self._indices)
+            queries = [tokens[slot] for slot in slots], slots, [horizons[slot] for slot in slots]
+            sequence = PagedSequence.of_text(*queries, self._indices)
             sequence.padded_to, sequence.owner = width, id(self)
             self._submit(batch, sequence)
 
@@ -148,7 +148,8 @@ class ExactSequence(CachedSequence):
                 parent = pages[-1] if pages else pool.root
                 page = None if content is None else pool.find(parent, content)
                 if page is None:
-                    batch.compute(page := pool.allocate(None if content is None else (parent, content)))
+                    page = pool.allocate(None if content is None else (parent, content))
+                    batch.compute(page)
                     slots.append(len(pages))
                 self._append(page)
         self._valid = len(pages)
@@ -214,7 +215,8 @@ class DraftingSequence(ExactSequence):
     ) -> None:
         tree, self._pool = self.tree if is_last else [], batch.pool
         for slot in tree:
-            self._append(page := batch.pool.allocate())
+            page = batch.pool.allocate()
+            self._append(page)
             if slot.is_mask:
                 batch.adapted.add(page.index)
         tokens = tokens + [slot.token for slot in tree]
@@ -268,5 +270,5 @@ class StaleSequence(CachedSequence):
             self._append(batch.pool.allocate())
         for slot in run:
             batch.compute(self._pages[slot])
-        self._add(batch, [*run], tokens, horizons, self._replayed == len(self._history) - 1)
+        self._add(batch, list(run), tokens, horizons, self._replayed == len(self._history) - 1)
         self._move_state(batch, run.start - 2)  # under a shift, the slot before the run runs too

@@ -175,10 +175,12 @@ class TokenTrie:
         column = ROOT if node is None else self._columns[node]
         for node in reversed(lineage):
             parent = self._origin(pool) if column == ROOT else self._pages[column]
-            if (page := pool.find(parent, node.token)) is None:
+            page = pool.find(parent, node.token)
+            if page is None:
                 if batch.is_full or not batch.make_room(1):
                     return None
-                batch.compute(page := pool.allocate((parent, node.token)))
+                page = pool.allocate((parent, node.token))
+                batch.compute(page)
                 running.append(node)
             self._parents.append(column)
             column = self._columns[node] = len(self._pages)
@@ -198,8 +200,10 @@ class TokenTrie:
         columns = integers([pages, positions, opens, sizes])
         columns[3] += columns[2]
         running.sort(key=lambda node: opens[self._columns[node]])
-        own, tokens = [self._columns[node] for node in running], [node.token for node in running]
-        return PagedSequence(integers(tokens), integers(own), columns[2, own], columns).part(slice(None))
+        query_columns, tokens = [self._columns[node] for node in running], [node.token for node in running]
+        return PagedSequence(
+            integers(tokens), integers(query_columns), columns[2, query_columns], columns
+        ).part(slice(None))
 
     def _add(self, batch: ForwardBatch, sequence: PagedSequence) -> None:
         batch.add(sequence)
@@ -232,8 +236,8 @@ class ConditionalTrie(TokenTrie):
 
     def _add(self, batch: ForwardBatch, sequence: PagedSequence) -> None:
         """The method extends the tree's mask to the copies. It expects the queries as the last columns."""
-        earlier = np.setdiff1d(np.arange(sequence.columns.shape[1]), sequence.own)
-        order = np.concatenate([earlier, sequence.own])
+        earlier = np.setdiff1d(np.arange(sequence.columns.shape[1]), sequence.query_columns)
+        order = np.concatenate([earlier, sequence.query_columns])
         positions = sequence.columns[1, order].tolist()
         mask = torch.from_numpy(sequence.mask()[:, order])
         body = Layout.for_logits(sequence.tokens.tolist(), positions[len(earlier) :], mask, [])
@@ -245,14 +249,16 @@ class ConditionalTrie(TokenTrie):
         sees = whole.sees.numpy()[:, np.concatenate([np.arange(count), count + order.argsort()])]
         pages = [*(page.index for page in self._prefix_pages), *sequence.columns[0]]
         positions = [*copied, *sequence.columns[1]]
-        batch.add(PagedSequence.of_mask(sequence.tokens, sees, pages, positions, count + sequence.own))
+        batch.add(
+            PagedSequence.of_mask(sequence.tokens, sees, pages, positions, count + sequence.query_columns)
+        )
 
 
 class PlainTrie(TokenTrie):
     """For a model that fails the load-time check: it runs one whole text for each branch of the trie."""
 
     def schedule(self, batch: ForwardBatch) -> None:
-        self._served = [*islice(self._waiting, batch.rows_left)]
+        self._served = list(islice(self._waiting, batch.rows_left))
         unassigned = {node: Page() for node in self._served}  # these pages only name the rows
         for node, page in unassigned.items():
             batch.read(page, self._with_edges(node))
@@ -274,7 +280,7 @@ class QueryTrie(TokenTrie):
 
     def schedule(self, batch: ForwardBatch) -> None:
         if not self._layouts.waiting:
-            self._queried = [*self._waiting]
+            self._queried = list(self._waiting)
             self._layouts = PendingLayouts(self._merged_queries(self._queried))
         self._layouts.schedule(batch)
 
@@ -289,6 +295,6 @@ class QueryTrie(TokenTrie):
 
     def _merged_queries(self, nodes: list[Node]) -> Iterator[LayoutReads]:
         upcoming = iter(nodes)
-        for layout in merged(self._query([one.token for one in node.path()[1:]]) for node in nodes):
-            own = zip(layout.slots[layout.rows].tolist(), upcoming, strict=False)
-            yield layout, [(slot, read) for slot, node in own for read in self._with_edges(node)]
+        for layout in merged(self._query([ancestor.token for ancestor in node.path()[1:]]) for node in nodes):
+            targets = zip(layout.slots[layout.rows].tolist(), upcoming, strict=False)
+            yield layout, [(slot, read) for slot, node in targets for read in self._with_edges(node)]

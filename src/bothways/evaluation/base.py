@@ -179,16 +179,17 @@ class KnownSource:
     def is_same(self, other: "KnownSource") -> bool:
         if self.opening == other.opening or (self.name == other.name and IN_PYTHON not in str(self.name)):
             return True
-        return bool(files := self.files()) and files == other.files()
+        files = self.files()
+        return bool(files) and files == other.files()
 
 
 def has_learnt(record: RunRecord | None, origin: Path | None, settings: DataSettings) -> bool:
     """Whether that run, or one that it began from, was trained on any of what those settings read."""
-    records = [one for one in _lineage(record, origin) if "data" in one.settings and not one.is_drafter]
+    records = [run for run in _lineage(record, origin) if "data" in run.settings and not run.is_drafter]
     if not records:
         return False
     measured = [KnownSource(source.name, source.opening()) for source in Corpus(settings).sources]
-    return any(_overlaps(one, settings, measured) for one in records)
+    return any(_overlaps(record, settings, measured) for record in records)
 
 
 def _lineage(record: RunRecord | None, place: Path | None) -> Iterator[RunRecord]:
@@ -205,7 +206,9 @@ def _lineage(record: RunRecord | None, place: Path | None) -> Iterator[RunRecord
 def _overlaps(record: RunRecord, settings: DataSettings, measured: list[KnownSource]) -> bool:
     names = [name for name in record.settings["data"] if name != OWN_SAMPLES]
     trained = [KnownSource(*pair) for pair in zip_longest(names, record.corpus["openings"])]
-    if not any(one.is_same(other) or one.files() & other.files() for one in measured for other in trained):
+    if not any(
+        value.is_same(other) or value.files() & other.files() for value in measured for other in trained
+    ):
         return False
     if {record.settings["part"], settings.part} != {"train", "test"}:
         return True

@@ -120,7 +120,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         )
         # A chat template's first token takes the place of BOS.
         is_opened = bool(tokens) and tokens[0] in self.engine.tokenizer.special_tokens.values()
-        return [self.prefix_token_id] * (self._needs_bos and adds and not is_opened) + tokens
+        return ([self.prefix_token_id] if self._needs_bos and adds and not is_opened else []) + tokens
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return str(self._chat.template) if chat_template else None
@@ -132,7 +132,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             begun = {"continue_final_message": not add_generation_prompt}
             return self._chat.render(Conversation(messages), add_generation_prompt, **begun)
 
-        if isinstance(text := attempt(rendered, chat_history), str):
+        text = attempt(rendered, chat_history)
+        if isinstance(text, str):
             return text
         text = rendered([message for message in chat_history if message["role"] != "system"])
         warnings.warn(
@@ -153,7 +154,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self._room, 1)
             )
             parts = yield from gather(
-                [self._likelihood(before + own, len(before)) for before, own in windows]
+                [self._likelihood(before + window_tokens, len(before)) for before, window_tokens in windows]
             )
             return sum(logprob for logprob, _ in parts)
 
@@ -168,7 +169,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         if self.engine.method.stays_causal and any(map(self._needs_transformers, asked)):
             return self._through_transformers(requests)
         prompts = [self.tok_encode(context) or [self.prefix_token_id] for context, _ in keys]
-        self._widen(len(prompt) + own["max_gen_toks"] + 1 for prompt, own in zip(prompts, asked, strict=True))
+        self._widen(
+            len(prompt) + options["max_gen_toks"] + 1 for prompt, options in zip(prompts, asked, strict=True)
+        )
         outcomes = run_generations(self.engine, map(self._generation, prompts, asked), self.settings)
         return self._answers("generate_until", keys, outcomes)
 
@@ -176,7 +179,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """Only its own `generate` gives the same draws for a seed, and has all its penalties and beams."""
         declared = self.engine.runner.model.generation_config.to_diff_dict()
         return asked["do_sample"] or bool(
-            asked.keys() - {*OUR_KEYWORDS} or declared.keys() - {*NOT_FOR_GREEDY}
+            asked.keys() - set(OUR_KEYWORDS) or declared.keys() - set(NOT_FOR_GREEDY)
         )
 
     def _through_transformers(self, requests: Sequence[Any]) -> list[str]:
@@ -193,7 +196,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return answers
 
     def _generation(self, prompt: list[int], asked: dict[str, Any]) -> Request[str]:
-        if unknown := sorted(asked.keys() - {*OUR_KEYWORDS}):
+        unknown = sorted(asked.keys() - set(OUR_KEYWORDS))
+        if unknown:
             raise BothwaysError(
                 f"This run's sampler has no {unknown[0]}", "drop it from the task's generation_kwargs"
             )
@@ -202,7 +206,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             name: asked[name] for name in ("temperature", "top_p") if name in asked and asked["do_sample"]
         }
         settings = self.settings.replace(
-            max_tokens=asked["max_gen_toks"], stop=(*filter(None, until),), **sampling
+            max_tokens=asked["max_gen_toks"], stop=tuple(filter(None, until)), **sampling
         )
         # If the answer alone could fill the window, the window slides.
         room = self.max_length - settings.max_tokens
@@ -219,9 +223,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """Of the tokens after `given`, a window at a time, each with as much before it as fits."""
         predictions = []
         for start in range(given, len(tokens), self._room):
-            own = tokens[: start + self._room]
-            first, *rest = self._last(own, self._room + 1)
-            predictions += yield from _predictions(self.engine, first, rest, len(rest) - (len(own) - start))
+            kept = tokens[: start + self._room]
+            first, *rest = self._last(kept, self._room + 1)
+            predictions += yield from _predictions(self.engine, first, rest, len(rest) - (len(kept) - start))
         return sum(logprob for logprob, _ in predictions), all(is_best for _, is_best in predictions)
 
     def _last(self, tokens: list[int], count: int) -> list[int]:
@@ -246,7 +250,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         )
 
     def _widen(self, lengths: Iterable[int]) -> None:
-        if (window := min(max(lengths, default=0), self.max_length)) > self.engine.window:
+        window = min(max(lengths, default=0), self.max_length)
+        if window > self.engine.window:
             self.engine = replace(self.engine, window=window)
 
     def _answers(self, kind: str, keys: Sequence[Any], outcomes: Iterable[T | BothwaysError]) -> list[T]:
@@ -296,8 +301,8 @@ def find_task(name: str, folder: str | None) -> Any:
 def measure_harness(
     name: str, manager: Any, limit: int | None, settings: GenerateSettings, engine: LLM, reporter: Reporter
 ) -> Measurement:
-    own = {setting: getattr(settings, setting) for setting in (*DECODING, *CHAT)}
-    model = HarnessModel(engine, reporter=reporter, **own)
+    forwarded = {setting: getattr(settings, setting) for setting in (*DECODING, *CHAT)}
+    model = HarnessModel(engine, reporter=reporter, **forwarded)
     try:
         found = simple_evaluate(
             model,
@@ -320,12 +325,12 @@ def measure_harness(
     # A tag has no figures of its own, and nor has a group that averages none.
     metrics = _metrics(found["results"].get(name, {})) or {
         f"{task}_{key}": value
-        for task, one in found["results"].items()
-        for key, value in _metrics(one).items()
+        for task, figures in found["results"].items()
+        for key, value in _metrics(figures).items()
     }
     examples = sum(counts["effective"] for counts in found["n-samples"].values())
     used = {"limit": limit, "max_length": model.max_length, "overflows": model.overflows}
-    return Measurement(metrics, examples, settings=used | own)
+    return Measurement(metrics, examples, settings=used | forwarded)
 
 
 def _metrics(results: dict[str, Any]) -> dict[str, float]:

@@ -135,7 +135,7 @@ def _misses(
         listed = replace(item.template.gaps[0], pattern=None, options=(*best, item.answer))
         return replace(item.template, gaps=(listed,))
 
-    outcomes = engine.run(fill(engine, duel(*one), FillSettings(n=2)) for one in wrong)
+    outcomes = engine.run(fill(engine, duel(*item), FillSettings(n=2)) for item in wrong)
     misses, unjudged = Counter[str](), []
     for (item, _), ranked in zip(wrong, map(_best_fills, outcomes), strict=True):
         if isinstance(ranked, BothwaysError):
@@ -149,7 +149,8 @@ def _cloze_item(row: Row) -> GapItem:
     template = parse_template(row.text("text"))
     if len(template.gaps) > 1:
         raise BothwaysError(f"The text has {len(template.gaps)} gaps", "a cloze item has one")
-    if not (answer := row.label("answer")):
+    answer = row.label("answer")
+    if not answer:
         raise BothwaysError("The answer is empty", "give the words that were cut")
     return GapItem(template, answer)
 

@@ -68,7 +68,7 @@ def perplexity(engine: LLM, windows: Iterable[Chunk], seed: int, draws: int) -> 
         size = len(engine.tokenizer.to_bytes(response)) - len(engine.tokenizer.prefix_space) * window.opens
         return -logprob, sampling_variance, len(response), size
 
-    outcomes = [*map(unwrap, engine.run(request(*numbered) for numbered in enumerate(windows)))]
+    outcomes = list(map(unwrap, engine.run(request(*numbered) for numbered in enumerate(windows))))
     nats, sampling_variance, tokens, size = (math.fsum(column) for column in zip(*outcomes, strict=True))
     to_bits = 1 / math.log(2) / max(1, size)
     metrics = {"perplexity": exp_of_mean(nats, tokens), "bits_per_byte": nats * to_bits}
@@ -261,11 +261,12 @@ def mauve(engine: LLM, windows: Iterable[Chunk], seed: int, judge: str) -> dict[
         return [window.tokens, *(path.tokens[:end] + window.tokens[end:] for [path] in drawn)]
 
     outcomes = engine.run(request(*numbered) for numbered in enumerate(windows))
-    rows = [torch.stack([*map(features, unwrap(texts))]) for texts in outcomes]
+    rows = [torch.stack(list(map(features, unwrap(texts)))) for texts in outcomes]
     true, *sampled = torch.stack(rows, dim=1).numpy()
     with _without_native_warnings():
         scores = [
-            float(compute_mauve(p_features=true, q_features=own, seed=seed % 2**30).mauve) for own in sampled
+            float(compute_mauve(p_features=true, q_features=sample, seed=seed % 2**30).mauve)
+            for sample in sampled
         ]
     return dict(zip(("mauve", "mauve_no_future"), scores, strict=True))
 

@@ -149,7 +149,7 @@ def attention_map(engine: LLM, passages: Sequence[Passage], settings: AttentionS
 def _one(engine: LLM, passage: Passage, number: int, by_value: bool) -> list[dict[str, Any]]:
     """The model's own method asks for the effect's first token, given all else that it can use."""
     skip_log = SkipLog()
-    chunk = next(reversed([*windows([passage], engine.chat(), engine.window - 1, skip_log)]), None)
+    chunk = next(reversed(list(windows([passage], engine.chat(), engine.window - 1, skip_log))), None)
     if chunk is None or chunk.graph is None or skip_log.counts:
         raise BothwaysError(
             f"{passage.place} is longer than the model's window of {engine.window:,} tokens",
@@ -193,7 +193,7 @@ def _kind(graph: Graph, effect: int, index: int) -> str:
         ("causal", graph.causes(effect)),
         ("spurious", graph.spurious),
     ):
-        if within & {*concepts}:
+        if within & set(concepts):
             return kind
     return "unrelated" if within else "other"
 
@@ -240,11 +240,11 @@ def measure_perturbation(
     control = ModelRunner(untrained(copy.deepcopy(runner.model.config), seed).eval().to(runner.device))
     curves: list[Tensor] = []
     with reporter.progress(lambda: ("perturbations", len(curves), 2 * draws)):
-        for own in (runner, control):
-            before = _outputs(own, engine.sampler, tokens, range(len(tokens)))
+        for probed in (runner, control):
+            before = _outputs(probed, engine.sampler, tokens, range(len(tokens)))
             for at, token in changes:
                 later = range(at + 1, at + 1 + reach)
-                after = _outputs(own, engine.sampler, [*tokens[:at], token, *tokens[at + 1 :]], later)
+                after = _outputs(probed, engine.sampler, [*tokens[:at], token, *tokens[at + 1 :]], later)
                 sizes = [
                     (new - old[later.start : later.stop]).norm(dim=-1)
                     for new, old in zip(after, before, strict=True)
@@ -277,7 +277,7 @@ def summarise_curves(curves: Tensor) -> dict[str, Any]:
 
 def _fits(sizes: list[float]) -> dict[str, Any]:
     distances, logs = range(1, len(sizes) + 1), [math.log(max(size, 1e-30)) for size in sizes]
-    log_distances = [*map(math.log, distances)]
+    log_distances = list(map(math.log, distances))
     rate, start = linear_regression(distances, logs)
     exponential = [math.exp(start + rate * r) for r in distances]
     return {

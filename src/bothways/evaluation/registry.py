@@ -157,7 +157,8 @@ class Evaluation:
 
 
 def find_task(name: str) -> Task:
-    if (task := TASKS.get(f"{HARNESS}NAME" if name.startswith(HARNESS) else name)) is None:
+    task = TASKS.get(f"{HARNESS}NAME" if name.startswith(HARNESS) else name)
+    if task is None:
         raise BothwaysError(f"Unknown task {name!r}{suggest(name, TASKS)}", f"use {', '.join(TASKS)}")
     return task
 
@@ -174,7 +175,8 @@ def prepare_evaluation(
     **options: Any,
 ) -> Evaluation:
     task = find_task(name)
-    if others := [option for option in options if option not in task.options]:
+    others = [option for option in options if option not in task.options]
+    if others:
         raise BothwaysError(f"{name} takes no {others[0]}{suggest(others[0], task.options)}", "drop it")
     limit = None if limit is None else in_range("limit", limit, 1, limits.EXAMPLES)
     sources = [] if data is None else [data] if isinstance(data, DataName | Path) else data

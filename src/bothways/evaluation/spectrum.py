@@ -82,9 +82,12 @@ def weight_change(engine: LLM) -> float | None:
 
 def _adapter_changes(model: Any) -> Iterator[Tensor]:
     yield from (
-        one.get_delta_weight(model.active_adapter) for one in model.modules() if hasattr(one, "lora_A")
+        module.get_delta_weight(model.active_adapter)
+        for module in model.modules()
+        if hasattr(module, "lora_A")
     )
-    if (tokens := getattr(model.get_input_embeddings(), "token_adapter", None)) is not None:
+    tokens = getattr(model.get_input_embeddings(), "token_adapter", None)
+    if tokens is not None:
         yield (
             tokens.trainable_tokens_delta[model.active_adapter]
             - tokens.trainable_tokens_original[model.active_adapter]
@@ -153,13 +156,16 @@ def measure_spectrum(engine: LLM, settings: SpectrumSettings, reporter: Reporter
     if not rows.isfinite().all():
         raise BothwaysError("The gradients are not numbers", "use float32, or check the model's weights")
 
-    kernels = {name: describe_spectrum(_eigenvalues(own)) for name, own in zip(KERNELS, rows, strict=True)}
+    kernels = {name: describe_spectrum(_eigenvalues(row)) for name, row in zip(KERNELS, rows, strict=True)}
     del rows
     metrics = {
-        m + KERNELS[name]: own[m] for name, own in kernels.items() for m in ("snr", "mlc", "effective_rank")
+        m + KERNELS[name]: kernel[m]
+        for name, kernel in kernels.items()
+        for m in ("snr", "mlc", "effective_rank")
     }
     metrics |= shares
-    if (change := weight_change(engine)) is not None:
+    change = weight_change(engine)
+    if change is not None:
         metrics["weight_change"] = change
     return {
         "method": engine.method.name if engine.record is None else engine.record.method["name"],
@@ -197,7 +203,9 @@ def describe_spectrum(eigenvalues: Sequence[float]) -> dict[str, Any]:
 def gradient_shares(engine: LLM, objective: Objective, windows: list[Chunk], seed: int) -> dict[str, float]:
     """For a term that asks: the norm of its gradient on the layers, over that plus the other terms'."""
     weights = [
-        one for name, one in decoder_layers(engine.runner.model).named_parameters() if "lora_" not in name
+        parameter
+        for name, parameter in decoder_layers(engine.runner.model).named_parameters()
+        if "lora_" not in name
     ]
 
     def norm(terms: list[Term]) -> float:
@@ -211,8 +219,8 @@ def gradient_shares(engine: LLM, objective: Objective, windows: list[Chunk], see
     shares = {}
     for term in objective.terms:
         if term.share_name is not None:
-            own, rest = norm([term]), norm([other for other in objective.terms if other is not term])
-            shares[term.share_name] = own / (own + rest or 1)
+            term_norm, rest = norm([term]), norm([other for other in objective.terms if other is not term])
+            shares[term.share_name] = term_norm / (term_norm + rest or 1)
     return shares
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def spectrum_settings(model: str, flags: Mapping[str, Any]) -> SpectrumSettings:
     """Without --data, a run's own."""
     record = None if "data" in flags else stored_record(Path(model).expanduser())
-    reused = {*DataSettings.names()} - {"chat_template"}  # the run's tokenizer has that
+    reused = set(DataSettings.names()) - {"chat_template"}  # the run's tokenizer has that
     reading = {} if record is None else {k: v for k, v in record.settings.items() if k in reused}
     settings = SpectrumSettings(**reading | dict(flags))
     Corpus(settings).check()
@@ -46,7 +46,8 @@ def graph_passages(model: str, settings: AttentionSettings) -> list[Passage]:
     corpus = Corpus(DataSettings(data=tuple(names)), "validation", with_graphs=True)
     corpus.check_graphs()
     with_graphs = (passage for passage in corpus.passages() if passage.graph)
-    if not (passages := list(islice(with_graphs, first, first + settings.limit))):
+    passages = list(islice(with_graphs, first, first + settings.limit))
+    if not passages:
         raise BothwaysError(f"{corpus.name} has fewer than {settings.row:,} graphs", "give a lower --row")
     return passages
 
@@ -69,12 +70,14 @@ def spectrum_engine(
 
     method, place, length = None, choose_device(device), settings.length or DEFAULT_LENGTH
     if named is not None:
-        takes = (kind := kind_of(named)).setting_names()
+        kind = kind_of(named)
+        takes = kind.setting_names()
         refuse_unknown(changes, takes, f"{kind.name} takes {', '.join(takes) or 'none'}")
         method = kind(**changes) if isinstance(named, str) else named
     elif changes:
         raise BothwaysError("--set changes a method's settings", "name it with --method")
-    if is_fresh := model in FRESH_RATES and not Path(model).is_dir():
+    is_fresh = model in FRESH_RATES and not Path(model).is_dir()
+    if is_fresh:
         tokenizer = fresh_tokenizer(Corpus(settings).sample(), SIZES[model].vocab_size)
         untrained = fresh_model(SIZES[model], tokenizer, length, settings.seed)
         loaded = LoadedModel(untrained.to(place), tokenizer, None, model)

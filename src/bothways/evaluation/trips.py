@@ -79,9 +79,11 @@ def stays_in(response: str) -> Stays:
     length, last_day, cities, days = None, None, list[str](), [1]
     for line in response.split("\n"):
         length = int(found[1]) if (found := LENGTH.search(line)) else length
-        if (found := STAY.search(line)) and (last_day := int(found[1])) == length:
+        found = STAY.search(line)
+        if found and (last_day := int(found[1])) == length:
             break
-        if found := FLIGHT.match(line):
+        found = FLIGHT.match(line)
+        if found:
             cities += [found[3]] if cities else [found[2], found[3]]
             days.append(int(found[1]))
     if last_day is None:
@@ -94,7 +96,8 @@ def stays_in(response: str) -> Stays:
 
 def _keyed(data: str) -> dict[str, Row]:
     """The authors' file is one object, with each row under its name. Any other is read as a table."""
-    if (path := Path(data).expanduser()).is_file() and path.suffix.lower() == ".json":
+    path = Path(data).expanduser()
+    if path.is_file() and path.suffix.lower() == ".json":
         with TextFile(str(path)) as file, suppress(ValueError, RecursionError):
             rows = json.loads("".join(file.pieces()))
             if isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values()):

@@ -143,7 +143,7 @@ def _sources(plan: ComparisonPlan) -> list[Source]:
         for settings in (entry.training or {}, entry.evaluation)
         for key in ("data", "validation")
     )
-    names = dict.fromkeys(name for one in named for name in ([one] if isinstance(one, str) else one))
+    names = dict.fromkeys(name for entry in named for name in ([entry] if isinstance(entry, str) else entry))
     return [source_of(name) for name in names if name != OWN_SAMPLES]
 
 
@@ -151,7 +151,8 @@ def _as_begun(
     plan: ComparisonPlan, fingerprint: Fingerprint, out: Path
 ) -> tuple[ComparisonPlan, list[RunResult]]:
     """The plan with the defaults that it began with, so that all its runs match, and the finished ones."""
-    if not (held := check_report_folder(out)):
+    held = check_report_folder(out)
+    if not held:
         return plan, []
     stored = storage.read_versioned(out / RESULTS, FORMAT)
     if held == [RESULTS] and not stored.get("runs"):  # an attempt that was refused before any work
@@ -197,7 +198,8 @@ def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> 
 
     costs: dict[str, Any] = dict.fromkeys(COSTS)
     logged = []
-    if (run := RunFolder.holding(Path(model))) is not None:
+    run = RunFolder.holding(Path(model))
+    if run is not None:
         state = run.checkpoint_named(Path(model)).state()
         summary = summarise_run(run, state)
         costs = {cost: getattr(summary, cost) for cost in COSTS}
@@ -218,8 +220,10 @@ def _run(entry: PlannedRun, plan: ComparisonPlan, out: Path, progress: bool) -> 
 
 def _resolved(entry: PlannedRun, record: RunRecord) -> dict[str, Any]:
     """The plan's settings as training has resolved them."""
-    own = record.method["settings"]
-    return {"lr": record.settings["lr"]} | {name: own[name] for name in entry.training or {} if name in own}
+    trained_with = record.method["settings"]
+    return {"lr": record.settings["lr"]} | {
+        name: trained_with[name] for name in entry.training or {} if name in trained_with
+    }
 
 
 def _stored(
@@ -271,8 +275,9 @@ def measure(engine: "LLM", entry: PlannedRun, plan: ComparisonPlan, reporter: Re
     supported = [name for name in DECODING if engine.sampler.accepts(name)]
     decodings: list[dict[str, Any]] = []
     for decoding in plan.decodings or [entry.evaluation]:
-        if (own := {name: decoding[name] for name in supported if name in decoding}) not in decodings:
-            decodings.append(own)
+        applicable = {name: decoding[name] for name in supported if name in decoding}
+        if applicable not in decodings:
+            decodings.append(applicable)
     tasks = tasks_for(entry, plan)
     generating = [task for task in tasks if DECODING[0] in options_of(task)]
     results = [
@@ -328,7 +333,8 @@ def _annotated(recipe: Recipe, out: Path, teacher: dict[str, Any], progress: boo
     for corpus, file in zip(recipe.data, files, strict=True):
         # Once a run has trained on these graphs, the others must get the same.
         result = annotate_corpus(corpus, file, options, progress, asks_again=not (out / RESULTS).exists())
-        if failed := len(result.failed) - result.unfinished:
+        failed = len(result.failed) - result.unfinished
+        if failed:
             raise BothwaysError(
                 f"{failed:,} rows got no answer from the teacher", "repeat the command to resume"
             )
@@ -382,7 +388,8 @@ def _described(metric: str, runs: list[RunResult], baselines: list[RunResult]) -
     # The AC-GPT paper sets a figure with the future against a left-to-right model's without it.
     twin = without_future(metric)
     left_to_right = [run for run in baselines if run["method"] == STOCK or is_left_to_right(run["method"])]
-    if pairs := _paired(metric, runs, twin, left_to_right):
+    pairs = _paired(metric, runs, twin, left_to_right)
+    if pairs:
         described["against_no_future"] = _change(pairs, twin)
     return described
 
@@ -437,8 +444,8 @@ def snr_against_perplexity(runs: list[RunResult]) -> list[str]:
         for moment in zip(*points, strict=False):
             for metric in (name for name in ("snr", "snr_ntk") if all(name in point for point in moment)):
                 snrs, names = [point[metric] for point in moment], [run["name"] for run in group]
-                pooled = _correlation(snrs, [*map(math.log, outcomes)], [""] * len(group))
-                within = _correlation(snrs, [*map(math.log, outcomes)], names)
+                pooled = _correlation(snrs, list(map(math.log, outcomes)), [""] * len(group))
+                within = _correlation(snrs, list(map(math.log, outcomes)), names)
                 found.append(f"{metric} at step {moment[0].get('step', 'last')}, {pooled} ({within})")
         if found:
             notes.append(
@@ -453,7 +460,8 @@ def snr_against_perplexity(runs: list[RunResult]) -> list[str]:
 def _correlation(xs: list[float], ys: list[float], groups: list[str]) -> str:
     def centred(values: list[float]) -> list[float]:
         means = {
-            name: fmean(v for v, own in zip(values, groups, strict=True) if own == name) for name in groups
+            name: fmean(v for v, group in zip(values, groups, strict=True) if group == name)
+            for name in groups
         }
         return [value - means[name] for value, name in zip(values, groups, strict=True)]
 

@@ -174,7 +174,8 @@ def is_left_to_right(method: str) -> bool:
     """Whether runs of this method are the left-to-right baseline. An unloaded plug-in's are not."""
     from bothways.methods.registry import known_method
 
-    return (kind := known_method(method)) is not None and kind.is_left_to_right_baseline
+    kind = known_method(method)
+    return kind is not None and kind.is_left_to_right_baseline
 
 
 def slug(text: str) -> str:
@@ -235,16 +236,17 @@ def _entry(
 ) -> PlannedRun:
     from bothways.methods.registry import find_method
 
-    own = underscored(recipe.methods[name])
-    kind = find_method(own.pop("method", name))
-    budget = {*BUDGETS, "length", *["batch_size"] * ("steps" in recipe.train | change)}
-    if fixed := {*own} & budget or {*own, *recipe.train, *change} & {*SET_BY_THE_RECIPE}:
+    arm = underscored(recipe.methods[name])
+    kind = find_method(arm.pop("method", name))
+    budget = {*BUDGETS, "length", *(["batch_size"] if "steps" in recipe.train | change else [])}
+    fixed = set(arm) & budget or {*arm, *recipe.train, *change} & set(SET_BY_THE_RECIPE)
+    if fixed:
         raise BothwaysError(
             f"{fixed.pop()} must be the same for every method", "set it once, as docs/compare.md shows"
         )
     takes = [*TrainSettings.names(), *kind.setting_names()]
     shared, swept = ({k: v for k, v in table.items() if k in takes} for table in (recipe.train, change))
-    values = overridden(shared | own, swept)
+    values = overridden(shared | arm, swept)
     values |= {"data": corpus, "seed": seed, "part": "all" if test else "train"}
     method, settings = resolve(kind.name, values, Facts())
 
@@ -288,7 +290,7 @@ def plan_of_finished(
     records = {absolute_name(model): stored_record(Path(model).expanduser()) for model in models}
     trained = [record for record in records.values() if record is not None]
     length = min((record.length for record in trained), default=DEFAULT_LENGTH)
-    evaluation = {"length": length} | evaluation | {"data": [*map(absolute_name, evaluation["data"])]}
+    evaluation = {"length": length} | evaluation | {"data": list(map(absolute_name, evaluation["data"]))}
     held_out = TextTaskSettings.picked_from(evaluation)
     corpus = ", ".join(map(str, held_out.data))
 
@@ -313,7 +315,8 @@ def plan_of_finished(
         ]
     baseline = next((entry for entry in entries if is_left_to_right(entry.method)), entries[0]).name
     notes = _unfairness(trained)
-    if learnt := [model for model, record in records.items() if has_learnt(record, Path(model), held_out)]:
+    learnt = [model for model, record in records.items() if has_learnt(record, Path(model), held_out)]
+    if learnt:
         notes.append(f"{corpus} is not held out from {', '.join(learnt)}, whose training data it is part of.")
     if any(record.length != evaluation["length"] for record in trained):
         notes.append(

@@ -46,8 +46,8 @@ class Graph:
         spans = []
         for start, end in self.concepts:
             near = range(bisect_right(ends, start), bisect_left(starts, end))
-            own = [at for at in near if text[max(starts[at], start) : min(ends[at], end)].strip()]
-            spans.append((own[0], own[-1] + 1) if own else (0, 0))
+            overlapping = [at for at in near if text[max(starts[at], start) : min(ends[at], end)].strip()]
+            spans.append((overlapping[0], overlapping[-1] + 1) if overlapping else (0, 0))
         return replace(self, concepts=spans)
 
     def flat(self) -> list[int]:
@@ -74,7 +74,7 @@ class GraphBuilder:
     def graph(self, edges: Sequence[tuple[object, object]], spurious: Sequence[object] = ()) -> Graph:
         place = {name: at for at, name in enumerate(self._spans)}
         numbered = [(place[cause], place[effect]) for cause, effect in edges]
-        return Graph([*self._spans.values()], numbered, [place[name] for name in spurious])
+        return Graph(list(self._spans.values()), numbered, [place[name] for name in spurious])
 
 
 # A graph as a row of a file holds it. docs/graphs.md describes the format.
@@ -91,24 +91,26 @@ def read_graph(fields: Mapping[str, Any], prompt: str, response: str) -> Graph |
         causes, named = _important(important, prompt, response)
     if causes is None or causes == {}:
         return None
-    if str(version := fields.get("format") or FORMAT).removesuffix(".0") != str(FORMAT):
+    version = fields.get("format") or FORMAT
+    if str(version).removesuffix(".0") != str(FORMAT):
         raise BothwaysError(
             f"The graph has format {str(version)[:20]}, and this bothways reads {FORMAT}", "upgrade it"
         )
     if not isinstance(causes, dict) or not isinstance(named or {}, dict):
         raise BothwaysError(*SHAPE)
-    edges = [(cause, effect) for effect, own in causes.items() for cause in _names(own)]
+    edges = [(cause, effect) for effect, its_causes in causes.items() for cause in _names(its_causes)]
     names = dict.fromkeys([*(name for edge in edges for name in edge), *_names(spurious), *(named or {})])
     if len(names) > limits.CONCEPTS:
         raise BothwaysError(
             f"The graph has {len(names):,} concepts, and the limit is {limits.CONCEPTS}", "merge some"
         )
     spans = {name: _found(name, (named or {}).get(name, name), prompt, response) for name in names}
-    concepts = sorted({*spans.values()})
+    concepts = sorted(set(spans.values()))
     place = {name: concepts.index(span) for name, span in spans.items()}
     numbered = sorted({(place[cause], place[effect]) for cause, effect in edges})
     graph = Graph(concepts, numbered, [place[name] for name in _names(spurious)])
-    if cycle := graph.cycle():
+    cycle = graph.cycle()
+    if cycle:
         name_of = {at: name for name, at in place.items()}
         raise BothwaysError(
             f"The graph has a cycle, {' -> '.join(_short(name_of[at]) for at in cycle)}", "break it"
@@ -122,13 +124,15 @@ def read_graph(fields: Mapping[str, Any], prompt: str, response: str) -> Graph |
 
 def _important(listed: Any, prompt: str, response: str) -> tuple[dict[str, list[str]], dict[str, Any]]:
     """The form of C²DLM's authors, a list of {effect: causes}. An effect may add a label to a bare target."""
-    if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise BothwaysError('"important" is not like [{"effect": ["cause", ...]}]', "make it so")
     causes: dict[str, list[str]] = {}
-    for effect, own in (pair for one in listed for pair in one.items() if pair[1] is not None):
-        causes.setdefault(effect, []).extend(_names(own))
+    for effect, its_causes in (pair for item in listed for pair in item.items() if pair[1] is not None):
+        causes.setdefault(effect, []).extend(_names(its_causes))
     whole = {"in": "response", "start": 0, "end": len(response)}
-    labelled = (one for one in causes if one.split()[-1:] == response.split()[-1:] and one not in response)
+    labelled = (
+        cause for cause in causes if cause.split()[-1:] == response.split()[-1:] and cause not in response
+    )
     return causes, dict.fromkeys(labelled, whole)
 
 
@@ -139,11 +143,11 @@ def stored_graph(graph: Graph, prompt: str, response: str) -> dict[str, Any]:
     """
     text, names, concepts = prompt + response, [], {}
     for start, end in graph.concepts:
-        own, found = text[start:end], occurrences(text[start:end], prompt, response)
-        if (start, end) in found and not NUMBERED.fullmatch(own):
-            names.append(own if len(found) == 1 else f"{own}#{found.index((start, end)) + 1}")
+        phrase, found = text[start:end], occurrences(text[start:end], prompt, response)
+        if (start, end) in found and not NUMBERED.fullmatch(phrase):
+            names.append(phrase if len(found) == 1 else f"{phrase}#{found.index((start, end)) + 1}")
         else:
-            names.append(f"{own}@{start}")
+            names.append(f"{phrase}@{start}")
             part, origin = ("prompt", 0) if start < len(prompt) else ("response", len(prompt))
             concepts[names[-1]] = {"in": part, "start": start - origin, "end": end - origin}
     edges = {names[effect]: [names[cause] for cause in graph.causes(effect)] for effect in graph.effects}
@@ -153,8 +157,8 @@ def stored_graph(graph: Graph, prompt: str, response: str) -> dict[str, Any]:
 
 def occurrences(text: str, prompt: str, response: str, loosely: bool = False) -> list[Interval]:
     """Whole words or numbers, if there are any: 4 is in neither 48 nor 4.5."""
-    own = r"\s+".join(map(re.escape, text.split())) if loosely else re.escape(text)
-    for pattern in (rf"(?<!\w)(?<!\d[.,]){own}(?!\w)(?![.,]\d)", own):
+    expression = r"\s+".join(map(re.escape, text.split())) if loosely else re.escape(text)
+    for pattern in (rf"(?<!\w)(?<!\d[.,]){expression}(?!\w)(?![.,]\d)", expression):
         found = [
             (origin + match.start(), origin + match.end())
             for origin, part in ((0, prompt), (len(prompt), response))
@@ -184,11 +188,13 @@ def _found(name: str, where: Any, prompt: str, response: str) -> Interval:
             f'The concept {_short(name)} is neither a text nor {{"in", "start", "end"}}', "make it one"
         )
     text = where.replace("\r\n", "\n")
-    if parts := NUMBERED.fullmatch(text):
+    parts = NUMBERED.fullmatch(text)
+    if parts:
         found, number = occurrences(parts[1], prompt, response), int(parts[2])
         if number <= len(found):
             return found[number - 1]
-    if not (found := occurrences(text, prompt, response)):
+    found = occurrences(text, prompt, response)
+    if not found:
         raise BothwaysError(f"The concept {_short(where)} is not in the text", "copy it exactly")
     if len(found) > 1:
         raise BothwaysError(
@@ -207,7 +213,7 @@ def _names(value: Any) -> list[str]:
     listed = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(name) in (str, int, float) for name in listed):
         raise BothwaysError(*SHAPE)
-    return [*map(str, listed)]
+    return list(map(str, listed))
 
 
 def _unpacked(value: Any) -> Any:
@@ -243,9 +249,11 @@ def calculator(prompt: str, response: str) -> tuple[str, Graph]:
     of 2, and any other 2 only if the problem has none. The annotations leave the response.
     """
     known: dict[float, Interval] = {}
-    for match in reversed([*QUANTITY.finditer(prompt)]):
+    for match in reversed(list(QUANTITY.finditer(prompt))):
         known[_value(match[0])] = match.span()
-    half = next((one.span() for one in QUANTITY.finditer(prompt) if one[0].casefold() == "half"), None)
+    half = next(
+        (quantity.span() for quantity in QUANTITY.finditer(prompt) if quantity[0].casefold() == "half"), None
+    )
 
     def source(operand: re.Match[str]) -> Interval | None:
         found, divides = (
@@ -275,7 +283,8 @@ def calculator(prompt: str, response: str) -> tuple[str, Graph]:
         edges += [(cause, effect) for cause in [known.get(_value(number[0]), effect)] if cause != effect]
     if not edges:
         raise BothwaysError("It has no <<calculation>> whose operands are in the text", "try --rules steps")
-    if len((graph := from_spans(edges)).concepts) > limits.CONCEPTS:
+    graph = from_spans(edges)
+    if len(graph.concepts) > limits.CONCEPTS:
         raise BothwaysError(
             f"It has over {limits.CONCEPTS} quantities, the limit for a graph", "try --rules steps"
         )
@@ -291,15 +300,16 @@ def steps(prompt: str, response: str) -> tuple[str, Graph]:
     merged = [
         (spans[at][0], spans[min(at + size, len(spans)) - 1][1]) for at in range(0, len(spans), size or 1)
     ]
-    if len(parts := [(0, len(prompt))] * bool(prompt.strip()) + merged) < 2:
+    parts = ([(0, len(prompt))] if prompt.strip() else []) + merged
+    if len(parts) < 2:
         raise BothwaysError("It has no prompt and only one step", "give it more")
-    return response, from_spans([*combinations(parts, 2)])
+    return response, from_spans(list(combinations(parts, 2)))
 
 
 def from_spans(edges: list[tuple[Interval, Interval]]) -> Graph:
     concepts = sorted({span for edge in edges for span in edge})
     place = {span: at for at, span in enumerate(concepts)}
-    return Graph(concepts, [*dict.fromkeys((place[cause], place[effect]) for cause, effect in edges)])
+    return Graph(concepts, list(dict.fromkeys((place[cause], place[effect]) for cause, effect in edges)))
 
 
 def _value(written: str) -> float:

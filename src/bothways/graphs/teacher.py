@@ -41,7 +41,7 @@ def _object(**properties: Any) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": properties,
-        "required": [*properties],
+        "required": list(properties),
         "additionalProperties": False,
     }
 
@@ -174,7 +174,8 @@ def repaired(reply: str, prompt: str, response: str) -> tuple[Graph, list[str]]:
     edges: list[tuple[Interval, Interval]] = []
     for link in _links(reply[:LONGEST_REPLY], repairs):
         found = places(link.get("effect"))
-        if (effect := next((span for span in found if span[0] >= len(prompt)), None)) is None:
+        effect = next((span for span in found if span[0] >= len(prompt)), None)
+        if effect is None:
             repairs |= {"dropped an effect that is not in the response": None} if found else {}
             continue
         for phrase in link["causes"]:
@@ -189,7 +190,7 @@ def repaired(reply: str, prompt: str, response: str) -> tuple[Graph, list[str]]:
                 edges.append(edge)
     if not edges:
         raise BothwaysError("no link joins two phrases of the text")
-    return from_spans(edges), [*repairs]
+    return from_spans(edges), list(repairs)
 
 
 def _links(reply: str, repairs: dict[str, None]) -> list[dict[str, Any]]:

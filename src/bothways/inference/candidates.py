@@ -272,7 +272,9 @@ class Selector:
     def draw(self, weights: Sequence[float], count: int) -> list[int]:
         assert self._rng is not None
         best = max(weights)
-        return self._rng.choices(range(len(weights)), [math.exp(one - best) for one in weights], k=count)
+        return self._rng.choices(
+            range(len(weights)), [math.exp(weight - best) for weight in weights], k=count
+        )
 
 
 def floor_of(weights: Collection[float], margin: float, least: int) -> float:

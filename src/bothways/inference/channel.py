@@ -116,7 +116,7 @@ def slips_between(meant: str, seen: str) -> tuple[Slip, ...]:
         if kind == "equal":
             stretches.append([])
             continue
-        own, other = meant[start:end], seen[other_start:other_end]
+        intended, other = meant[start:end], seen[other_start:other_end]
         if kind == "insert" and other in (
             seen[other_start - 1 : other_start],
             seen[other_end : other_end + 1],
@@ -124,11 +124,11 @@ def slips_between(meant: str, seen: str) -> tuple[Slip, ...]:
             stretches[-1].append((other, other * 2))
         else:
             stretches[-1] += [
-                (own[at : at + 1], other[at : at + 1]) for at in range(max(len(own), len(other)))
+                (intended[at : at + 1], other[at : at + 1]) for at in range(max(len(intended), len(other)))
             ]
     slips: list[Slip] = []
     for stretch in filter(None, stretches):
-        whole = "".join(own for own, _ in stretch), "".join(other for _, other in stretch)
+        whole = "".join(meant_part for meant_part, _ in stretch), "".join(other for _, other in stretch)
         slips += [whole] if whole in _look_alikes() else stretch
     return tuple(slips)
 
@@ -291,7 +291,8 @@ class CausalReading(Reading):
             else:
                 break
         self._words = {word: self._words[word] for word in ends}
-        if not (scored := [word for word in ends if word >= passage.start]):
+        scored = [word for word in ends if word >= passage.start]
+        if not scored:
             return
         self._before[scored[0]].logprob = 0.0  # the context needs no logits
         self._trie.score([node])
@@ -308,7 +309,7 @@ class CausalReading(Reading):
     ) -> Request[list[float]]:
         pairs = []
         for change, near in zip(changes, others, strict=True):
-            first, end = min(one.first for one in (change, *near)), change.end + following
+            first, end = min(edit.first for edit in (change, *near)), change.end + following
             start = self._before[first]
             pairs.append([start.extend(self._spelled(first, end, made)) for made in (near, [*near, change])])
         fitting = [max(node.position for node in pair) < self._engine.window for pair in pairs]

@@ -62,11 +62,12 @@ class ConditionalDecoder:
         for turn, index in enumerate(self._holes):
             rows = yield from self._next(beam, turn)
             longer = [
-                one
+                extension
                 for path, ranked in zip(beam, best_first(rows, rows), strict=True)
-                for one in islice(_extended(path, index, ranked, allows), width)
+                for extension in islice(_extended(path, index, ranked, allows), width)
             ]
-            if not (beam := sorted(longer, key=lambda path: -path.logprob)[:width]):
+            beam = sorted(longer, key=lambda path: -path.logprob)[:width]
+            if not beam:
                 break
         return beam
 
@@ -79,9 +80,9 @@ class ConditionalDecoder:
             # With Gumbel noise, the best of any set of tokens is a draw from that set.
             noisy = rows - exponential_noise(rng, rows, for_gumbel=True).log_()
             paths = [
-                one
+                best
                 for path, ranked in zip(paths, best_first(noisy, rows), strict=True)
-                for one in islice(_extended(path, index, ranked, allows), 1)
+                for best in islice(_extended(path, index, ranked, allows), 1)
             ]
             if not paths:
                 break
@@ -119,7 +120,8 @@ def fast_fill(
     if not all(count is not None and len(count) == 1 for count in counts):
         return None
     whole, holes = _tokenised(engine, template, [count[0] for count in counts if count])
-    if (window := around(engine, holes[0].indices.start, holes[-1].indices.stop, len(whole))) is None:
+    window = around(engine, holes[0].indices.start, holes[-1].indices.stop, len(whole))
+    if window is None:
         return None
     holes = [
         _TokenGap(range(h.indices.start - window.start, h.indices.stop - window.start), h.healed)
@@ -158,7 +160,7 @@ def fast_fill(
         Random(seed),
     )
     if settings.sample:
-        fills = [*map(as_fill, (yield from search.sample(2 * settings.n, allows)))][: settings.n]
+        fills = list(map(as_fill, (yield from search.sample(2 * settings.n, allows))))[: settings.n]
         return (
             FillResult(template.source, fills, len(window) < len(whole), True, "given_length")
             if len(fills) == settings.n

@@ -89,7 +89,7 @@ class Corrector:
         self._lexicon, self._channel = _lexicon_of(engine.tokenizer), Channel()
         taught = [_parts(word)[1].lower() for _, true in settings.pairs for word in true.split()]
         repeated = [word for word, count in self._counts.most_common() if count > 1]
-        self._own = Lexicon(
+        self._words_of_text = Lexicon(
             word for word in (*taught, *repeated) if word.isalpha() and word not in self._lexicon
         )
         letters = Counter(filter(str.isalpha, text[:100_000].lower()))
@@ -217,7 +217,7 @@ class Corrector:
             return
         lower, is_known = seen.lower(), seen in self._lexicon
         edits = 1 if len(seen) < 3 or (is_known and not is_odd) else 2 if len(seen) < 7 or is_known else 3
-        for other in (*self._lexicon.near(lower, edits), *self._own.near(lower, edits)):
+        for other in (*self._lexicon.near(lower, edits), *self._words_of_text.near(lower, edits)):
             yield _cased_like(seen, other)
         if is_known:
             yield from (other for other in self._channel.undone(seen) if other in self._lexicon)
@@ -259,7 +259,11 @@ class Corrector:
             yield Option(index, index + 2, first.text + _parts(second.text)[2], cost=DOUBLED)
         elif first.text[-1].isalpha() and second.text[0].isalpha():
             core = _parts(first.text + second.text)[1]
-            if core in self._lexicon or core in self._own or _parts(second.text)[1] not in self._lexicon:
+            if (
+                core in self._lexicon
+                or core in self._words_of_text
+                or _parts(second.text)[1] not in self._lexicon
+            ):
                 yield Option(index, index + 2, first.text + second.text)
 
     def _reluctance(self, index: int, meant: str) -> float:
@@ -307,13 +311,13 @@ class Corrector:
         start, end = words[0].start, words[-1].end
         rivals = [rival for rival in option.rivals if (rival.first, rival.end) == (option.first, option.end)]
         rivals.sort(key=lambda rival: -rival.probability)
-        texts = [one.meant for one in (option, *rivals)]
+        texts = [rival.meant for rival in (option, *rivals)]
         between = self._text[words[0].end : words[-1].start]
         if between.strip(" \t") and self._text[end : end + 1] == " ":
             end, texts = end + 1, [text + between for text in texts]
         parts = [_parts(text) for text in (self._text[start:end], *texts)]
         before, after = (
-            len(parts[0][side]) if len({one[side] for one in parts}) == 1 else 0 for side in (0, 2)
+            len(parts[0][side]) if len({part[side] for part in parts}) == 1 else 0 for side in (0, 2)
         )
         now, *others = (text[before : len(text) - after] for text in texts)
         shares = [rival.probability for rival in rivals]

@@ -149,7 +149,8 @@ class Drafter:
                     heapq.heappush(frontier, (-child.chance, next(numbers), child))
             if not frontier:
                 break
-            nodes.append(node := heapq.heappop(frontier)[2])
+            node = heapq.heappop(frontier)[2]
+            nodes.append(node)
         return nodes
 
     def _next_tokens(self, tokens: list[int], path: tuple[int, ...]) -> Guess:

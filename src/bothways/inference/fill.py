@@ -75,14 +75,14 @@ def _causal_fill(
 
     rendered = {finalist.fills: template.render(finalist.fills) for finalist in best}
     text_of = {fills: text for fills, (text, _) in rendered.items()}
-    exact = yield from _whole_logprobs(engine, context.trie, [*text_of.values()] if fits else [])
+    exact = yield from _whole_logprobs(engine, context.trie, list(text_of.values()) if fits else [])
     if exact:
         best = [replace(finalist, logprob=exact[text_of[finalist.fills]]) for finalist in best]
     if not settings.sample:
         distinct: dict[str, Finalist] = {}
         for finalist in best:
             distinct.setdefault(text_of[finalist.fills], finalist)
-        best = (_complete_lines if open_line else _reranked)([*distinct.values()])
+        best = (_complete_lines if open_line else _reranked)(list(distinct.values()))
     fills = [
         Fill(text_of[f.fills], list(f.fills), f.logprob, f.probability, rendered[f.fills][1]) for f in best
     ]
@@ -117,7 +117,7 @@ def _search_groups(
         finalists = yield from posterior.best(fills[first:end] for fills in suggested)
         if finalists and settings.sample:
             finalists = yield from posterior.particles(
-                [one.fills for one in finalists],
+                [finalist.fills for finalist in finalists],
                 Effort(settings.effort, max(settings.n, FEWEST_PARTICLES)),
                 selector,
                 max(SMALLEST_TOLERANCE, 0.5 / math.sqrt(settings.n)),
@@ -197,7 +197,7 @@ def fill_requests(
         asked = FillSettings(n=Effort(settings.effort).suggestions, effort=settings.effort)
         proposals = fill_all(
             engine.proposer,
-            (one if isinstance(one, BothwaysError) else by_whole_words(one) for one in copies),
+            (copy if isinstance(copy, BothwaysError) else by_whole_words(copy) for copy in copies),
             asked,
         )
 
@@ -208,6 +208,6 @@ def fill_requests(
             return failing(template)
         # A gap that the proposer cannot fill, such as a line for a masked model, is searched as usual.
         fills = proposed.fills if isinstance(proposed, FillResult) else []
-        return fill(engine, template, settings, [(*one.gaps,) for one in fills])
+        return fill(engine, template, settings, [tuple(fill.gaps) for fill in fills])
 
     return map(request, templates, proposals)

@@ -106,8 +106,10 @@ def generate_requests(
     if settings.chat:
         chat()  # what is wrong with the template is wrong for every prompt
     return (
-        failing(one) if isinstance(one, BothwaysError) else _generate(engine, one, settings, chat, watch)
-        for one in prompts
+        failing(prompt)
+        if isinstance(prompt, BothwaysError)
+        else _generate(engine, prompt, settings, chat, watch)
+        for prompt in prompts
     )
 
 
@@ -182,7 +184,7 @@ class GenerationRequest:
         self._window = range(0)
         self._is_revised = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        allowed = prompt.ends | {*prompt.spellings} - {mask}
+        allowed = prompt.ends | set(prompt.spellings) - {mask}
         self._rng, self._draw = (
             Random(seed),
             Draw(
@@ -225,7 +227,8 @@ class GenerationRequest:
         sequence = self._kv_cache()
         while generation.finish is None:
             # A full window drops its older half at once, so that the KV cache stays valid for a while.
-            if (length := len(generation.tokens)) >= first + room:
+            length = len(generation.tokens)
+            if length >= first + room:
                 first = min(length, length - room // 2 + unit - 1) // unit * unit
             # A canvas keeps one spare mask, at which the text can end.
             self._window = range(first, min(generation.limit + 1, first + room))
@@ -235,7 +238,7 @@ class GenerationRequest:
                     yield from self._check_drafts(step, sequence)
                 else:
                     draws = yield from self._forward(step, sequence)
-                    yield from self.commit([*step.predictions], draws)
+                    yield from self.commit(list(step.predictions), draws)
                 self._show(max(step.predictions))
         return first > 0
 
@@ -307,8 +310,11 @@ class GenerationRequest:
         drawn = zip(indices, draws, strict=True)
         predictions = [Prediction(index, int(token), exp(logprob)) for index, (token, logprob, _) in drawn]
         if not self.sampler.commits_any_end:
-            predictions[1:] = [one for one in predictions[1:] if one.token not in self.prompt.ends]
-        if not (selected := self.sampler.select(predictions, self.generation)):
+            predictions[1:] = [
+                prediction for prediction in predictions[1:] if prediction.token not in self.prompt.ends
+            ]
+        selected = self.sampler.select(predictions, self.generation)
+        if not selected:
             raise BothwaysError(
                 f"{type(self.sampler).__name__} selected no token", "make it select at least one in each step"
             )
@@ -379,7 +385,8 @@ class GenerationRequest:
         if self._drafter is not None:
             self._drafter.learn(generation.tokens)
         places = (self.text.find(stop, max(0, searched - len(stop))) for stop in self.settings.stop)
-        if found := [at for at in places if at >= 0]:
+        found = [at for at in places if at >= 0]
+        if found:
             self.text, generation.finish = self.text[: min(found)], "stop"
         elif len(generation.tokens) == generation.limit:
             generation.finish = "length"
@@ -421,7 +428,8 @@ class Steering:
     def __init__(self, tokenizer: Tokenizer, settings: GenerateSettings, ends: frozenset[int]) -> None:
         self._settings, self._size = settings, tokenizer.size
         self._biases = {token: -np.inf if bias <= BANNED else bias for token, bias in settings.biases.items()}
-        if unknown := [token for token in self._biases if token >= tokenizer.size]:
+        unknown = [token for token in self._biases if token >= tokenizer.size]
+        if unknown:
             raise BothwaysError(f"The model has no token {unknown[0]}", "correct --logit-bias")
         self._matcher = (
             None if settings.json_schema is None else schema_matcher(tokenizer, settings.json_schema, ends)

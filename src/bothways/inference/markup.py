@@ -315,7 +315,7 @@ def _with_choices(template: Template, choices: Sequence[str]) -> Template:
         )
     if not 1 <= len(choices) <= limits.GAP_OPTIONS:
         raise BothwaysError(f"The gap has {len(choices):,} options", f"give from 1 to {limits.GAP_OPTIONS:,}")
-    return replace(template, gaps=(choice_gap([*map(limits.check_text, choices)]),))
+    return replace(template, gaps=(choice_gap(list(map(limits.check_text, choices))),))
 
 
 def parse_template(
@@ -398,7 +398,8 @@ def _marker_pattern(marker: str | None) -> str:
 
 def _refuse_other_lengths(text: str, marker: str) -> None:
     """With the marker [...], a [.....] is surely a gap too, and its length may mean something."""
-    if (parts := re.fullmatch(r"([\[(<{])(.)\2+([\])>}])", marker)) is not None:
+    parts = re.fullmatch(r"([\[(<{])(.)\2+([\])>}])", marker)
+    if parts is not None:
         opening, mark, closing = map(re.escape, parts.groups())
         for other in re.findall(rf"(?<!\\){opening}{mark}+{closing}", text):
             if other != marker:
@@ -431,7 +432,8 @@ def _leiden_gap(written: str, before: str, after: str, max_tokens: int | None) -
 
 def _read_braces(text: str, at: int, max_tokens: int | None) -> tuple[Gap, int]:
     if text.startswith("{re:", at):
-        if (written := REGEX_BRACES.match(text[at : at + 2 * limits.PATTERN_CHARACTERS])) is None:
+        written = REGEX_BRACES.match(text[at : at + 2 * limits.PATTERN_CHARACTERS])
+        if written is None:
             raise BothwaysError(
                 f"The regular expression at character {at} is never closed", "add }, or shorten it"
             )
@@ -446,7 +448,8 @@ def _read_braces(text: str, at: int, max_tokens: int | None) -> tuple[Gap, int]:
         return line_gap(max_tokens), braces.end()
     if inside.strip() == "sentence":
         return sentence_gap(max_tokens), braces.end()
-    if length := LENGTH.fullmatch(inside):
+    length = LENGTH.fullmatch(inside)
+    if length:
         low, high = int(length[1]), int(length[2] or length[1])
         return _gap_of_length(low, high, length[3] or "word", max_tokens), braces.end()
     options = _split_options(inside)
@@ -609,10 +612,12 @@ def _locate(target: str, text: str, marked: list[tuple[int, int]]) -> tuple[str,
     if not target:
         raise BothwaysError("The target is empty", "give the word to score")
     if marked:
-        if spans := [(start, end) for start, end in marked if text[start:end].strip() == target]:
+        spans = [(start, end) for start, end in marked if text[start:end].strip() == target]
+        if spans:
             return text, spans
         raise BothwaysError(f"The marked span is not the target {target[:40]!r}", "make them agree")
-    if gap := regex.search(UNDERSCORES, text):
+    gap = regex.search(UNDERSCORES, text)
+    if gap:
         return text[: gap.start()] + target + text[gap.end() :], [(gap.start(), gap.start() + len(target))]
 
     found = [

@@ -74,7 +74,7 @@ class Path:
     before: tuple[int, ...] = ()  # the tokens up to the gap that it has reached
     healed: bytes = b""  # the space that the gap's first token takes from those
     tokens: tuple[int, ...] = ()  # what it has put in that gap
-    own: float = 0.0  # their part of `logprob`
+    gap_logprob: float = 0.0  # their part of `logprob`
 
 
 class MaskedGap:
@@ -101,7 +101,7 @@ class MaskedGap:
 
     def fill(self, earlier: list[Path], count: int, needed: int) -> Request[list[Path]]:
         """Up to `count` paths through this gap, best first. Longer fills compete for the first `needed`."""
-        gap, starts = self._gap, [*map(self._entering, earlier)]
+        gap, starts = self._gap, list(map(self._entering, earlier))
         if gap.pattern is None:
             return _best((yield from self._options(starts)), count)
         fewest, fruitless = self._fewest(gap), 0
@@ -137,14 +137,17 @@ class MaskedGap:
         # WordPiece begins a word in the same way after a space, after a bracket and at the start of a text.
         probe = tokenizer.to_bytes(tokenizer.encode(text[-1:].join(["a", "a"]) if text else "a").tokens)
         healed = b" " if probe.endswith(b" a") else b""
-        return replace(path, before=(*tokenizer.encode(text.removesuffix(" ")).tokens,), healed=healed)
+        return replace(path, before=tuple(tokenizer.encode(text.removesuffix(" ")).tokens), healed=healed)
 
     def _whole(self, beam: list[Path], length: int, count: int, floor: float) -> Request[list[Path]]:
         """The fills of that many tokens."""
         beam = yield from self._unmask(beam, Frame(length), max(count, self._effort.masked_beam), floor)
         if length > 1 and beam:
             backward = yield from self._chains(beam, is_backward=True)
-            beam = [_plus(path, (other - path.own) / 2) for path, other in zip(beam, backward, strict=True)]
+            beam = [
+                _plus(path, (other - path.gap_logprob) / 2)
+                for path, other in zip(beam, backward, strict=True)
+            ]
         return [self._leaving(path, whole_text(self._spelled(path))) for path in beam]
 
     def _in_word(self, beam: list[Path], length: int, count: int, best: float) -> Request[list[Path]]:
@@ -155,7 +158,7 @@ class MaskedGap:
         requests = []
         for path, (opening, head), (closing, tail) in product(beam, heads.items(), tails.items()):
             before = spelled(path.healed.decode() + opening) if opening else []
-            frame = Frame(length, head, tail, (*spelled_within(self._engine, closing),))
+            frame = Frame(length, head, tail, tuple(spelled_within(self._engine, closing)))
             # Known letters are seen only as a few whole tokens, and those with more masks only if none is.
             if len(before) + len(frame.closing) <= MOST_KNOWN_TOKENS // length:
                 start = replace(path, before=(*path.before, *before), healed=b"" if opening else path.healed)
@@ -165,10 +168,13 @@ class MaskedGap:
         found = yield from gather([request for *_, request in requests])
         words: dict[tuple[Path, str], float] = {}
         for (path, frame, _), paths in zip(requests, found, strict=True):
-            for one in paths:
-                key = path, whole_text(self._spelled(one)).removeprefix(frame.head).removesuffix(frame.tail)
-                shown = len(frame.closing) + len(one.before) - len(path.before)
-                words[key] = max(words.get(key, -math.inf), one.weight - KNOWN_TOKEN_COST * shown)
+            for reading in paths:
+                key = (
+                    path,
+                    whole_text(self._spelled(reading)).removeprefix(frame.head).removesuffix(frame.tail),
+                )
+                shown = len(frame.closing) + len(reading.before) - len(path.before)
+                words[key] = max(words.get(key, -math.inf), reading.weight - KNOWN_TOKEN_COST * shown)
         chosen = heapq.nlargest(max(count, self._effort.masked_beam), words, key=words.__getitem__)
         refund = TOKEN_PENALTY * (length - self._fewest(self._gap))
         return (
@@ -180,7 +186,8 @@ class MaskedGap:
     def _unmask(self, beam: list[Path], frame: Frame, width: int, floor: float) -> Request[list[Path]]:
         """A beam search from the left, over the masks of a frame."""
         for left in reversed(range(frame.masks)):
-            if not (beam := [path for path in beam if path.weight > floor]):
+            beam = [path for path in beam if path.weight > floor]
+            if not beam:
                 return []
             masks = (self._mask,) * (left + 1)
             inside = [(path.before, path.tokens + masks + frame.closing) for path in beam]
@@ -200,7 +207,7 @@ class MaskedGap:
                 self._extended(path, ranked, frame, left, floor - bound)
                 for path, ranked, bound in zip(beam, best_first(logprobs), outlook, strict=True)
             ]
-            beam = [*islice(heapq.merge(*longer, key=lambda path: -path.weight), width)]
+            beam = list(islice(heapq.merge(*longer, key=lambda path: -path.weight), width))
         return beam
 
     def _outlook(self, logprobs: Tensor) -> list[float]:
@@ -266,7 +273,9 @@ class MaskedGap:
         paths = []
         for path, fill in fills:
             tokens = continuing(self._engine, path.healed.decode() + self._head + fill + self._tail)
-            paths.append(replace(path, tokens=(*tokens,), weight=path.weight - penalty * (len(tokens) - 1)))
+            paths.append(
+                replace(path, tokens=tuple(tokens), weight=path.weight - penalty * (len(tokens) - 1))
+            )
         if not paths:
             return []
         chains = yield from gather([self._chains(paths, is_backward) for is_backward in (False, True)])
@@ -330,7 +339,12 @@ def spelled_within(engine: LLM, letters: str) -> list[int]:
 
 
 def _plus(path: Path, logprob: float) -> Path:
-    return replace(path, logprob=path.logprob + logprob, weight=path.weight + logprob, own=path.own + logprob)
+    return replace(
+        path,
+        logprob=path.logprob + logprob,
+        weight=path.weight + logprob,
+        gap_logprob=path.gap_logprob + logprob,
+    )
 
 
 def _best(paths: list[Path], count: int) -> list[Path]:
@@ -338,7 +352,7 @@ def _best(paths: list[Path], count: int) -> list[Path]:
     distinct: dict[tuple[str, ...], Path] = {}
     for path in sorted(paths, key=lambda path: -path.weight):
         distinct.setdefault(path.fills, path)
-    return [*distinct.values()][:count]
+    return list(distinct.values())[:count]
 
 
 def masked_fill(engine: LLM, template: Template, settings: FillSettings) -> Request[FillResult]:
@@ -361,7 +375,7 @@ def masked_fill(engine: LLM, template: Template, settings: FillSettings) -> Requ
         is_windowed |= masked.is_windowed
     total = log_total([path.weight for path in paths])
     fills = [
-        Fill(text, [*path.fills], path.logprob, math.exp(path.weight - total), offsets)
+        Fill(text, list(path.fills), path.logprob, math.exp(path.weight - total), offsets)
         for path in paths[: settings.n]
         for text, offsets in [template.render(path.fills)]
     ]

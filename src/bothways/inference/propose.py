@@ -61,7 +61,8 @@ class Steps:
             yield step
         for tried, (perturbed, hypothesis, token, logprob, bonus) in enumerate(self._options):
             self._unexamined[hypothesis] -= math.exp(logprob)
-            if (longer := self._constraint.step(hypothesis, token)) is not None:
+            longer = self._constraint.step(hypothesis, token)
+            if longer is not None:
                 self._has_any = True
                 longer.node.logprob = hypothesis.node.logprob + logprob
                 longer.bonus, longer.runs_on = max(hypothesis.bonus, bonus), self.runs_on
@@ -83,7 +84,9 @@ class Steps:
     def untried(self) -> list[float]:
         """The log probabilities of what has not been taken."""
         rest = [
-            one.node.logprob + math.log(share) for one, share in self._unexamined.items() if share > 1e-20
+            particle.node.logprob + math.log(share)
+            for particle, share in self._unexamined.items()
+            if share > 1e-20
         ]
         return rest if self._next is None else [*rest, self._next[2].node.logprob]
 
@@ -113,7 +116,8 @@ class Proposer:
         for before in candidates:
             for option in self._gap.options:
                 self._add(before, option)
-        if beam := [start for before in candidates for start in self._constraint.starts_in(before)]:
+        beam = [start for before in candidates for start in self._constraint.starts_in(before)]
+        if beam:
             yield from self._run_beam(beam, candidates[0])
         # A tokenizer that normalises its input may have no canonical path to any fill.
         self._found = self._found or self._noncanonical
@@ -134,7 +138,9 @@ class Proposer:
                 step and not self._search.selector.samples
             ):  # no token can lift what is below the floor already
                 self._untried[False] += [
-                    one.node.logprob for one in beam if one.priority <= floor and not one.fills
+                    particle.node.logprob
+                    for particle in beam
+                    if particle.priority <= floor and not particle.fills
                 ]
                 beam = [hypothesis for hypothesis in beam if hypothesis.priority > floor]
             choices = self._steps(beam, rows, bonus)
@@ -186,7 +192,8 @@ class Proposer:
         if not beam:
             return []
         logprobs = stacked([rows[hypothesis.node] for hypothesis in beam])
-        if (penalties := self._constraint.penalties(beam, logprobs)) is not None:
+        penalties = self._constraint.penalties(beam, logprobs)
+        if penalties is not None:
             logprobs += penalties
         known = self._constraint.known_letters(logprobs)
         if known is None:
@@ -265,7 +272,10 @@ class Proposer:
             alike = [candidate for candidate, path in self._paths.items() if path.runs_on == runs_on]
             later = alike[len(alike) // 2 :]
             if untried and later:
-                fits = [search.weight(one, one.lookahead) - search.weight(one, one.filled) for one in later]
+                fits = [
+                    search.weight(particle, particle.lookahead) - search.weight(particle, particle.filled)
+                    for particle in later
+                ]
                 estimates.append(log_total(untried) + log_total(fits) - math.log(len(later)))
         return estimates[0] - log_total(estimates) if estimates[0] > -math.inf else 0.0
 
@@ -301,7 +311,7 @@ def suffix_proposal_nodes(search: Search, before: Candidate, literal: str) -> li
     tail = left[encoding.starts[-REORDERED_PREFIX_TOKENS] :] if is_long else left
     if not left:  # the gap begins a sentence, so the suffix should end one
         right = right.rstrip(",;:-–—( ")
-        right += "." * right[-1].isalnum()
+        right += "." if right[-1].isalnum() else ""
     is_spaced = left != before.text or left[-1:].isalnum() or tokenizer.prefix_space
     texts = [f"{right}\n{tail}", *([] if is_spaced else [right])]
     nodes = [search.stem.extend(encoding.tokens)]

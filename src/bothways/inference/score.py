@@ -91,16 +91,18 @@ class Rivals:
         left = self.context.ending_with(self._text[:start], max(length, gap.max_tokens) + right_tokens)
 
         search = Search(engine, self.context.trie, left, replace(effort, purpose="total"))
-        best = [one.fills for one in (yield from search_gaps(search, [gap], [right], [(actual,)]))]
+        best = [particle.fills for particle in (yield from search_gaps(search, [gap], [right], [(actual,)]))]
         if (actual,) not in best:
             return TwoSided()
         selector = Selector(seed_for(left + actual + right, 0))  # so that a text always gets the same values
         particles = yield from Posterior(search, [gap], [right]).particles(
             best, effort, selector, TOLERANCE / BITS
         )
-        own = next(one for one in particles if one.fills == (actual,))
-        likeliest = _likeliest((Alternative(one.fills[0], one.probability) for one in particles), listed)
-        return TwoSided(max(0.0, -own.log_share * BITS), relative_error(particles) * BITS, likeliest)
+        written = next(particle for particle in particles if particle.fills == (actual,))
+        likeliest = _likeliest(
+            (Alternative(particle.fills[0], particle.probability) for particle in particles), listed
+        )
+        return TwoSided(max(0.0, -written.log_share * BITS), relative_error(particles) * BITS, likeliest)
 
     def next_words(self, start: int, end: int, count: int) -> Request[list[Alternative]]:
         """Each has the probability that `left` would give it before a space."""
@@ -118,7 +120,8 @@ class Rivals:
         search.trie.score([given])
         found = yield from search_gaps(search, [gap], [""])
         return [
-            Alternative(one.fills[0], min(1.0, math.exp(one.weight - given.logprob))) for one in found[:count]
+            Alternative(particle.fills[0], min(1.0, math.exp(particle.weight - given.logprob)))
+            for particle in found[:count]
         ]
 
     def _gap_for(self, actual: str) -> Gap:
@@ -146,13 +149,15 @@ def masked_alternatives(
 
 def with_actual(likeliest: Sequence[Alternative], actual: str, bits: float, count: int) -> list[Alternative]:
     """That many of the likeliest, and the actual word after them if it is not among them."""
-    own = Alternative(actual, 2**-bits)
-    listed = _likeliest([own, *(one for one in likeliest if one.word != actual)], count)
-    return listed if own in listed else [*listed, own]
+    written = Alternative(actual, 2**-bits)
+    listed = _likeliest(
+        [written, *(alternative for alternative in likeliest if alternative.word != actual)], count
+    )
+    return listed if written in listed else [*listed, written]
 
 
 def _likeliest(words: Iterable[Alternative], count: int) -> list[Alternative]:
-    return sorted(words, key=lambda one: -one.probability)[:count]
+    return sorted(words, key=lambda alternative: -alternative.probability)[:count]
 
 
 def given_length(
@@ -230,11 +235,13 @@ class TextScorer:
             words = self._shifted(word_offsets(score_input.text, settings.punctuation))
             self._words = [self._place(*word) for word in _merge_shared_tokens(words, self._encoding)]
         else:
-            self._words = [*self._regions(self._shifted(score_input.regions))]
+            self._words = list(self._regions(self._shifted(score_input.regions)))
         self._rows = [] if settings.spans_only else self._words
         self._spans = [self._place(*_trimmed(self._text, *span)) for span in self._shifted(score_input.spans)]
         # With no BOS, nothing predicts the first token.
-        self._scored = [one for one in (*self._rows, *self._spans) if settings.bos or one.tokens.start > 0]
+        self._scored = [
+            place for place in (*self._rows, *self._spans) if settings.bos or place.tokens.start > 0
+        ]
 
     @property
     def _both_kind(self) -> BothKind | None:
@@ -260,11 +267,11 @@ class TextScorer:
             words=[self._word(place, scores) for place in self._rows],
             spans=[
                 Span(
-                    self._text[one.start : one.end],
-                    word_index=bisect_right(word_ends, one.start),
-                    **self._measures(one, scores),
+                    self._text[span.start : span.end],
+                    word_index=bisect_right(word_ends, span.start),
+                    **self._measures(span, scores),
                 )
-                for one in self._spans
+                for span in self._spans
             ],
             both_kind=self._both_kind,
             windowed=len(self._encoding.tokens) >= self._engine.window,
@@ -276,7 +283,7 @@ class TextScorer:
     def _causal(self) -> Request[TokenScores]:
         engine, settings, text = self._engine, self._settings, self._text
         searched = sorted(
-            {one.offsets for one in self._scored if self._both_kind == "estimate" or settings.alternatives}
+            {word.offsets for word in self._scored if self._both_kind == "estimate" or settings.alternatives}
         )
         engine.expected_tokens += 2 * len(searched) * Effort(settings.effort).usual_tokens
         rivals = Rivals(engine, text, settings.effort)
@@ -302,7 +309,7 @@ class TextScorer:
         if self._both_kind == "given_length":
             yield from self._given_length()
         if settings.next:
-            places = sorted({one.offsets for one in self._scored})
+            places = sorted({word.offsets for word in self._scored})
             listing = partial(Rivals(engine, text, settings.effort).next_words, count=settings.next)
             likeliest = yield from for_each(places, listing)
             for place in self._scored:
@@ -310,8 +317,10 @@ class TextScorer:
         return scores
 
     def _given_length(self) -> Request[None]:
-        kinds = [[one for one in places if one.left is not None] for places in (self._rows, self._spans)]
-        offsets = [[one.offsets for one in places] for places in kinds]
+        kinds = [
+            [place for place in places if place.left is not None] for places in (self._rows, self._spans)
+        ]
+        offsets = [[place.offsets for place in places] for places in kinds]
         surprisals = yield from given_length(self._engine, self._text, self._encoding, *offsets)
         for places, bits in zip(kinds, surprisals, strict=True):
             for place in places:
@@ -322,15 +331,15 @@ class TextScorer:
         scores = yield from masked_scores(engine, self._text, tokens, self._skipped)
         # The probability of the unknown token says nothing about the word that it hides.
         known = [
-            one
-            for one in self._scored
-            if one.tokens and all(tokens[at] != engine.tokenizer.unknown for at in one.tokens)
+            word
+            for word in self._scored
+            if word.tokens and all(tokens[at] != engine.tokenizer.unknown for at in word.tokens)
         ]
         likeliest: dict[Offsets, list[Alternative]] = {}
         if settings.alternatives:
             asked = FillSettings(n=settings.alternatives, effort=settings.effort)
             listing = partial(masked_alternatives, engine, self._text, settings=asked)
-            likeliest = yield from for_each([one.offsets for one in known], listing)
+            likeliest = yield from for_each([word.offsets for word in known], listing)
         for place in known:
             bits = scores.surprisal(place.tokens, False)
             place.both = self._listing_actual(place, TwoSided(bits, None, likeliest.get(place.offsets, ())))
@@ -354,18 +363,18 @@ class TextScorer:
 
     def _measures(self, place: Place, scores: TokenScores) -> dict[str, Any]:
         both = place.both
-        own = max(place.tokens.start, bisect_right(self._encoding.ends, place.start))
+        first_token = max(place.tokens.start, bisect_right(self._encoding.ends, place.start))
         is_predicted = (both.bits if self._engine.is_masked else place.left) is not None
         return {
             "start": place.start - self._shift,
             "end": place.end - self._shift,
             "left": place.left,
             "both": both.bits,
-            "entropy": scores.entropy[own] if is_predicted else None,
-            "rank": scores.rank[own] if is_predicted else None,
+            "entropy": scores.entropy[first_token] if is_predicted else None,
+            "rank": scores.rank[first_token] if is_predicted else None,
             "both_error": both.error,
             "next": place.next,
-            "alternatives": [*both.likeliest] or None,
+            "alternatives": list(both.likeliest) or None,
         }
 
     def _shifted(self, offsets: list[Offsets]) -> list[Offsets]:
@@ -425,6 +434,8 @@ def score_requests(
     if not (settings.bos or engine.method.stays_causal):
         raise BothwaysError("This run needs its beginning-of-text token", "drop --no-bos")
     return (
-        failing(one) if isinstance(one, BothwaysError) else score(engine, one, settings)
-        for one in score_inputs
+        failing(score_input)
+        if isinstance(score_input, BothwaysError)
+        else score(engine, score_input, settings)
+        for score_input in score_inputs
     )

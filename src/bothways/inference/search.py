@@ -157,12 +157,12 @@ class Posterior:
         found = yield from self._with(found, [*suggested, *middles])
         tried: set[Place] = set()
         for count in MOVED_FILLS:
-            if not found or found[0].weight - log_total([one.weight for one in found]) >= math.log(
+            if not found or found[0].weight - log_total([particle.weight for particle in found]) >= math.log(
                 SURE_SHARE
             ):
                 break
             moved = yield from gather(
-                [move for one in found[:count] for move in self._gibbs_moves(one.fills, tried)]
+                [move for particle in found[:count] for move in self._gibbs_moves(particle.fills, tried)]
             )
             found = yield from self._with(found, [fills for some in moved for fills in some])
         return found
@@ -183,25 +183,32 @@ class Posterior:
             particles = yield from search_gaps(sampler, self.gaps, self.literals, exact)
             if relative_error(particles) <= tolerance:
                 break
-            exact |= dict.fromkeys(one.fills for one in particles if one.log_share > math.log(PINNED_SHARE))
+            exact |= dict.fromkeys(
+                particle.fills for particle in particles if particle.log_share > math.log(PINNED_SHARE)
+            )
         return particles
 
     def _with(self, found: list[Finalist], suggested: list[Fills]) -> Request[list[Finalist]]:
         search = self.search
-        known = {self._around(one.fills, 0, 0, 0)[1] for one in found}
+        known = {self._around(particle.fills, 0, 0, 0)[1] for particle in found}
         new = {self._around(fills, 0, 0, 0)[1]: fills for fills in suggested}
         candidates = [
-            one for text, fills in new.items() if text not in known and (one := self._candidate(fills))
+            candidate
+            for text, fills in new.items()
+            if text not in known and (candidate := self._candidate(fills))
         ]
         if not candidates:
             return found
-        search.trie.score(search.node(one, one.stable) for one in candidates)
+        search.trie.score(search.node(candidate, candidate.stable) for candidate in candidates)
         yield [search.trie]
         before = [found[0].weight - found[0].log_share] if found else []
-        total = log_total([*before, *(search.weight(one, one.stable) for one in candidates)])
-        found = [replace(one, log_share=one.weight - total) for one in found]
+        total = log_total(
+            [*before, *(search.weight(candidate, candidate.stable) for candidate in candidates)]
+        )
+        found = [replace(particle, log_share=particle.weight - total) for particle in found]
         return sorted(
-            [*found, *(finalist_of(search, one, total) for one in candidates)], key=lambda one: -one.weight
+            [*found, *(finalist_of(search, candidate, total) for candidate in candidates)],
+            key=lambda particle: -particle.weight,
         )
 
     def _candidate(self, fills: Fills) -> Candidate | None:
@@ -238,8 +245,8 @@ class Posterior:
         if gap.ends_a_word:
             gap = word_gap(1, 1, min(gap.max_tokens, word_gap(1, 1).max_tokens))
         found = yield from search_gaps(search, [gap], [after])
-        changed = (fills[index][:start] + one.fills[0] + fills[index][end:] for one in found)
-        return [*self._replaced(fills, index, changed)]
+        changed = (fills[index][:start] + particle.fills[0] + fills[index][end:] for particle in found)
+        return list(self._replaced(fills, index, changed))
 
     def _middles(self, fills: Fills) -> Request[list[Fills]]:
         """What a model that was trained to fill in the middle puts in each gap, given the other fills."""
@@ -248,7 +255,7 @@ class Posterior:
         found = yield from gather(
             [self._middle(fills, at) for at, gap in enumerate(self.gaps) if gap.pattern]
         )
-        return [one for some in found for one in some]
+        return [particle for some in found for particle in some]
 
     def _middle(self, fills: Fills, index: int) -> Request[list[Fills]]:
         outer, tokenizer = self.search, self.search.tokenizer
@@ -265,7 +272,7 @@ class Posterior:
         search.stem = outer.trie.root.extend(prompt)
         search.stem.logprob = 0.0  # the prompt needs no score, and so no logits
         found = yield from search_gaps(search, [self.gaps[index]], [""])
-        return [*self._replaced(fills, index, (one.fills[0] for one in found[: effort.wanted]))]
+        return list(self._replaced(fills, index, (particle.fills[0] for particle in found[: effort.wanted])))
 
     def _replaced(self, fills: Fills, index: int, others: Iterable[str]) -> Iterator[Fills]:
         longest = self.gaps[index].max_tokens
@@ -286,5 +293,7 @@ def relative_error(particles: Iterable[Finalist]) -> float:
     A particle's correction is one over the probability that it was kept. They are taken to be independent.
     """
     return math.sqrt(
-        math.fsum(math.exp(2 * one.log_share) * -math.expm1(-one.correction) for one in particles)
+        math.fsum(
+            math.exp(2 * particle.log_share) * -math.expm1(-particle.correction) for particle in particles
+        )
     )

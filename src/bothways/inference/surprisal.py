@@ -84,8 +84,8 @@ def _before(piece: bytes) -> Boundary:
 def _members(tokenizer: Tokenizer, size: int, device: torch.device) -> Tensor:
     """[kinds, vocabulary]: 1 for the tokens of each kind."""
     pieces = tokenizer.token_bytes + [b""] * (size - tokenizer.size)
-    own = torch.tensor([*map(_before, pieces)])
-    nested = [(own > 0) & (own <= kind) for kind in range(Boundary.END_OF_WORD)]
+    leading = torch.tensor(list(map(_before, pieces)))
+    nested = [(leading > 0) & (leading <= kind) for kind in range(Boundary.END_OF_WORD)]
     special = torch.tensor([not piece for piece in pieces])
     joins = torch.tensor([piece.startswith(JOINERS) and not piece.startswith(b"--") for piece in pieces])
     return torch.stack([*nested, nested[-1] & ~joins | special, special]).float().to(device)
@@ -113,7 +113,7 @@ class TokenScores:
     def of(cls, measured: list[list[float]]) -> "TokenScores":
         """From the results of `TokenMeasures`."""
         steps, boundaries, entropies, ranks = zip(*measured, strict=True)
-        return cls([0.0, *accumulate(steps[:-1])], [*boundaries], [*entropies], [*map(int, ranks)])
+        return cls([0.0, *accumulate(steps[:-1])], list(boundaries), list(entropies), list(map(int, ranks)))
 
     def surprisal(self, tokens: range, word_ending: bool) -> float:
         """In bits."""

@@ -157,8 +157,8 @@ class _Group:
             if start == self.size:
                 self.size += len(stretch.tokens)
                 # A copy, or its whole layout's mask would stay in memory with it.
-                own = _Stretch(stretch.tokens, stretch.positions, stretch.sees.copy())
-                self._stretches.append((own, places.copy()))
+                copy = _Stretch(stretch.tokens, stretch.positions, stretch.sees.copy())
+                self._stretches.append((copy, places.copy()))
         self._room = self._room or self.size + ADDED_SLOTS
         self._predicting += [places[slot] for slot in layout.slots.tolist()]
         self._targets += layout.targets.tolist()
@@ -169,8 +169,8 @@ class _Group:
             sees[places[-len(stretch.tokens)] : places[-1] + 1, places] = stretch.sees
         slots, rows = torch.tensor(self._predicting, dtype=torch.long).unique(return_inverse=True)
         return Merged(
-            tokens=torch.from_numpy(np.concatenate([one.tokens for one, _ in self._stretches])),
-            positions=torch.from_numpy(np.concatenate([one.positions for one, _ in self._stretches])),
+            tokens=torch.from_numpy(np.concatenate([stretch.tokens for stretch, _ in self._stretches])),
+            positions=torch.from_numpy(np.concatenate([stretch.positions for stretch, _ in self._stretches])),
             sees=torch.from_numpy(sees),
             slots=slots,
             targets=torch.full_like(slots, NO_TARGET),

@@ -83,8 +83,8 @@ class SparseGuide:
 
     def of_rows(self, rows: Tensor) -> "SparseGuide":
         """Only those rows, which must increase, numbered anew from 0."""
-        own = self.where(torch.isin(self.rows, rows))
-        return SparseGuide(torch.searchsorted(rows, own.rows), own.columns, own.signs)
+        selected = self.where(torch.isin(self.rows, rows))
+        return SparseGuide(torch.searchsorted(rows, selected.rows), selected.columns, selected.signs)
 
     def dense(self, height: int, width: int) -> Tensor:
         return self.signs.new_zeros(height, width).index_put_((self.rows, self.columns), self.signs)
@@ -189,11 +189,11 @@ class Layout:
 
         A recurrent layer reads a slot's ancestors, so it sees nothing that the mask hides.
         """
-        own = self.cached + torch.arange(len(self))
+        columns = self.cached + torch.arange(len(self))
         if self.ranges is None:
-            parents = torch.from_numpy(last_before(self.sees.numpy(), own.numpy()))
+            parents = torch.from_numpy(last_before(self.sees.numpy(), columns.numpy()))
         else:
-            parents = self.ranges.last_before(own)
+            parents = self.ranges.last_before(columns)
         return parents.masked_fill(self.positions == 0, ROOT)
 
     @property

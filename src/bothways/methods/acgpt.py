@@ -55,7 +55,7 @@ class PaperCopies(AnchoredCopies):
 
     def prefix(self, given: Mapping[int, int], bos: int) -> Layout:
         mask = torch.ones(len(given), len(given), dtype=torch.bool)
-        layout = Layout.for_logits([*given.values()], [i + 1 for i in given], mask, [])
+        layout = Layout.for_logits(list(given.values()), [i + 1 for i in given], mask, [])
         return layout.replace(copies=len(given))
 
     def continuation(self, body: Layout, cached_positions: Tensor) -> Layout:
@@ -100,7 +100,7 @@ def sample_short_gaps(length: int, rng: Random) -> set[int]:
 def with_prompt(example: Example, chosen: set[int]) -> tuple[set[int], list[int]]:
     """Add the prompts to a choice among the responses' tokens. Return the given indices, and the others."""
     others = [index for at, index in enumerate(example.predicted) if at not in chosen]
-    return {*range(len(example.tokens))}.difference(others), others
+    return set(range(len(example.tokens))).difference(others), others
 
 
 @dataclass(frozen=True)

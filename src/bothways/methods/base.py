@@ -213,7 +213,9 @@ class Objective:
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             attached = {term.name: term.attach(runner) for term in self.terms}
-        self.modules = nn.ModuleDict({name: one for name, one in attached.items() if one is not None})
+        self.modules = nn.ModuleDict(
+            {name: module for name, module in attached.items() if module is not None}
+        )
         self.modules.to(runner.device)
 
     def restore(self, file: Path) -> None:

@@ -41,7 +41,7 @@ class Example:
     def predicted(self) -> list[int]:
         """The indices of the tokens that may be predicted."""
         ends = [self.prompt, *chain(*self.unpredicted), len(self.tokens)]
-        return [*chain(*map(range, ends[::2], ends[1::2]))]
+        return list(chain(*map(range, ends[::2], ends[1::2])))
 
 
 class Batch:
@@ -104,7 +104,7 @@ class Batch:
 
     def cross_entropy_through(self, head: nn.Module, states: Tensor, smoothing: float = 0.0) -> Tensor:
         """The same for the logits `head(states)`, summed over any layers: [layers, predictions, width]."""
-        targets, weights = (one.expand(states.shape[:-1]).flatten() for one in self._scored)
+        targets, weights = (scored.expand(states.shape[:-1]).flatten() for scored in self._scored)
         return chunked_cross_entropy(
             head, states.flatten(0, -2), targets, weights, smoothing, self._runner.chunk_rows
         )
@@ -147,12 +147,12 @@ class Batch:
         the embeddings. Fused attention kernels have no second derivative, so pass `fused=False` for one.
         """
         with self._visiting(visit):
-            return self._runner.run(AttentionMetadata([*map(SequenceInput, layouts)], fused=fused))
+            return self._runner.run(AttentionMetadata(list(map(SequenceInput, layouts)), fused=fused))
 
     def forward(self, visit: HiddenStateHook | None = None, keeps_attention: bool = False) -> None:
         """Run the forward pass now, for terms that need its hidden states or its attention."""
         collector = self._attention.append if keeps_attention else None
-        metadata = AttentionMetadata([*map(SequenceInput, self.layouts)], collector)
+        metadata = AttentionMetadata(list(map(SequenceInput, self.layouts)), collector)
         run = self._runner.run if self._head is None else self._runner.run_to_states
         with self._visiting(visit):
             self._output = run(metadata)
@@ -182,10 +182,10 @@ class Batch:
         head, rows, targets = self._head, self._runner.chunk_rows, self._scored[0]
         chunks = [self.logprobs] if head is None else chunked_logprobs(head, self._forward_output, rows)
         measured, start = torch.empty(3, len(targets), device=targets.device), 0
-        for one in chunks:
-            own = slice(start, start := start + len(one))
-            of_target = one.gather(1, targets[own, None])[:, 0]
-            measured[:, own] = torch.stack([of_target, one.mean(1), -one.exp().mul_(one).sum(1)])
+        for chunk in chunks:
+            span = slice(start, start := start + len(chunk))
+            of_target = chunk.gather(1, targets[span, None])[:, 0]
+            measured[:, span] = torch.stack([of_target, chunk.mean(1), -chunk.exp().mul_(chunk).sum(1)])
         return measured
 
     def _visiting(self, visit: HiddenStateHook | None) -> AbstractContextManager[None]:
@@ -255,8 +255,8 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """The weighted sum over `states` [predictions, width], `rows` of them at a time."""
 
-    def total_of(own: Tensor, start: int) -> Tensor:
-        logits, chunk = head(own), slice(start, start + rows)
+    def total_of(hidden: Tensor, start: int) -> Tensor:
+        logits, chunk = head(hidden), slice(start, start + rows)
         return cross_entropy(logits, detached_log_softmax(logits), targets[chunk], weights[chunk], smoothing)
 
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
@@ -271,12 +271,15 @@ def chunked_cross_entropy(
         return so_far
 
     of_states = torch.empty_like(states)
-    of_head = [torch.zeros_like(one, dtype=torch.promote_types(one.dtype, torch.float32)) for one in trained]
+    of_head = [
+        torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
+        for parameter in trained
+    ]
     for start in starts:
-        own = states[start : start + rows].detach().requires_grad_()
-        total = total_of(own, start)
+        chunk_states = states[start : start + rows].detach().requires_grad_()
+        total = total_of(chunk_states, start)
         of_states[start : start + rows], *parts = torch.autograd.grad(
-            total, [own, *trained], materialize_grads=True
+            total, [chunk_states, *trained], materialize_grads=True
         )
         for gradient in reversed(of_head):
             gradient += parts.pop()
@@ -287,9 +290,9 @@ def chunked_cross_entropy(
 
 
 def chunked_logprobs(head: nn.Module, states: Tensor, rows: int) -> Iterator[Tensor]:
-    for own in states.detach().split(rows):
+    for chunk in states.detach().split(rows):
         with torch.no_grad():
-            logprobs = detached_log_softmax(head(own))
+            logprobs = detached_log_softmax(head(chunk))
         yield logprobs
 
 

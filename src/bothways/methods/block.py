@@ -55,7 +55,7 @@ def block_layout(
         tokens=torch.tensor([example.bos, *tokens[: clean - 1], *copies]),
         positions=positions,
         sees=Ranges.of(0, torch.searchsorted(block[:clean], block), *own_block),
-        slots=torch.tensor([*map(predicting_slot, predicted)], dtype=torch.long),
+        slots=torch.tensor(list(map(predicting_slot, predicted)), dtype=torch.long),
         targets=torch.tensor([tokens[index] for index in predicted], dtype=torch.long),
         weights=torch.tensor([weights[index] for index in predicted], dtype=torch.float32),
     )

@@ -82,13 +82,13 @@ class Reattention(Term):
         return sum(len(_supervised(layout)) for layout in batch.layouts)
 
     def total(self, batch: Batch) -> Tensor:
-        method, rows = self.method, [*map(_supervised, batch.layouts)]
+        method, rows = self.method, list(map(_supervised, batch.layouts))
         if not any(map(len, rows)):
             return batch.weights.new_zeros(())
         attention, mask = batch.attention(rows, method.layers, method.value_weights)  # [rows, longest]
         guides = [
-            layout.sparse_guide.of_rows(own).dense(len(own), attention.shape[1])
-            for layout, own in zip(batch.layouts, rows, strict=True)
+            layout.sparse_guide.of_rows(row).dense(len(row), attention.shape[1])
+            for layout, row in zip(batch.layouts, rows, strict=True)
             if layout.sparse_guide is not None
         ]
         guide = batch.to_device(torch.cat(guides))

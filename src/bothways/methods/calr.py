@@ -64,7 +64,8 @@ class CaLR(Guided):
         """Each effect needs its own inner search, so a layout keeps one effect that has an unmasked cause."""
         layouts = []
         for layout in super().layouts(example, chance):
-            if (guide := layout.sparse_guide) is not None:
+            guide = layout.sparse_guide
+            if guide is not None:
                 is_usable = (guide.signs > 0) & (layout.tokens[guide.columns] != example.mask)
                 rows = guide.rows[is_usable].unique().tolist()
                 guide = guide.where(guide.rows == chance.choice(rows)) if rows else None
@@ -86,7 +87,8 @@ class Revision(Term):
     method: CaLR
 
     def check(self, runner: ModelRunner) -> None:
-        if self.method.depth >= (depth := runner.depth):
+        depth = runner.depth
+        if self.method.depth >= depth:
             raise BothwaysError(f"Nothing attends after layer {depth}", f"give a depth from 0 to {depth - 1}")
 
     def attach(self, runner: ModelRunner) -> None:
@@ -166,7 +168,8 @@ class Counterfactuals:
     def __init__(self, batch: Batch, depth: int, reverse_weight: float) -> None:
         self._batch, self._depth, self._layouts, guides = batch, depth, [], []
         for layout in batch.layouts:
-            if (entries := layout.sparse_guide) is not None:
+            entries = layout.sparse_guide
+            if entries is not None:
                 row = int(entries.rows[0])
                 self._layouts.append(layout.with_predictions(slice(row, row + 1)))
                 guides.append(entries.of_rows(entries.rows[:1]).dense(1, len(layout))[0])
@@ -278,7 +281,7 @@ def tokens_to_revise(
     """
     assert sampler.denoising_layout is not None
     earlier, later = order[: len(order) // 2], order[len(order) // 2 :]
-    known = set(range(len(example.tokens))) - {*later}
+    known = set(range(len(example.tokens))) - set(later)
     layout = sampler.denoising_layout(example, known, dict.fromkeys(later, 1.0))
     embeddings: list[Tensor] = []
 

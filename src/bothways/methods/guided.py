@@ -84,7 +84,7 @@ def _guide(graph: Graph, layout: Layout, shift: bool) -> SparseGuide:
     """
     indices = layout.positions.numpy() - 1
     predicted = indices[layout.slots.numpy()] + shift
-    spans, edges = (np.array(one, np.intp).reshape(-1, 2) for one in (graph.concepts, graph.edges))
+    spans, edges = (np.array(part, np.intp).reshape(-1, 2) for part in (graph.concepts, graph.edges))
     # A block of entries for each edge from effect to cause, and then one for each from cause to effect.
     of_rows, of_columns = np.concatenate([edges[:, ::-1], edges]).T
     row_order, first_rows, heights = _within(predicted, spans[of_rows])

@@ -109,7 +109,7 @@ def adapted_to(
 def attention_change(method: Method, base: RunRecord | None) -> str | None:
     """A notice, if a model that is no longer causal is about to be trained under yet another attention."""
     before = STOCK_METHOD if base is None else method_from_record(base.method).plain
-    old, new = (_attention(one) for one in (before, method.plain))
+    old, new = (_attention(settings) for settings in (before, method.plain))
     if before.stays_causal or old == new:
         return None
     return f"This model was trained with {old}, and will now be trained with {new}."

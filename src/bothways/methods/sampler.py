@@ -104,7 +104,9 @@ class Sampler(ABC):
         settings = generation.settings
         ranked = sorted(predictions, key=lambda prediction: -prediction.confidence)
         threshold = DEFAULT_THRESHOLD if settings.threshold is None else settings.threshold
-        return ranked[: settings.per_pass or max(1, sum(one.confidence >= threshold for one in ranked))]
+        return ranked[
+            : settings.per_pass or max(1, sum(candidate.confidence >= threshold for candidate in ranked))
+        ]
 
     def check(self, settings: GenerateSettings) -> None:
         """Refuse an option that would have no effect."""

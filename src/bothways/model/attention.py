@@ -66,9 +66,9 @@ class PaddedBatch:
     def mask(self, window: int | None, masks: Iterable[Tensor]) -> Tensor:
         """[layouts, 1, longest, longest], from each layout's own. Built once for all layers."""
         if window not in self._masks:
-            own, (count, longest) = list(masks), self._shape
-            stacked = own[0].new_zeros(count, 1, longest, longest)
-            for rows, mask in zip(stacked[:, 0], own, strict=True):
+            sequence_masks, (count, longest) = list(masks), self._shape
+            stacked = sequence_masks[0].new_zeros(count, 1, longest, longest)
+            for rows, mask in zip(stacked[:, 0], sequence_masks, strict=True):
                 rows[: len(mask), : len(mask)] = mask
                 rows[: len(mask), len(mask) :] = -torch.inf
             self._masks[window] = stacked
@@ -169,8 +169,10 @@ class AttentionMetadata:
             assert self.choose_stops is not None
             parents: dict[int, int] = {}
             for sequence in self.sequences:
-                own, start = sequence.layout.parents, len(parents)
-                parents |= enumerate(torch.where(own == ROOT, ROOT, own + start).tolist(), start)
+                local_parents, start = sequence.layout.parents, len(parents)
+                parents |= enumerate(
+                    torch.where(local_parents == ROOT, ROOT, local_parents + start).tolist(), start
+                )
             self._paths = Paths(parents, self.choose_stops(parents), inputs.device, self.gate)
         return self._paths.run(mixer, inputs)
 
@@ -184,9 +186,14 @@ class AttentionMetadata:
     def block_mask(self, window: int | None, device: torch.device) -> Any:
         """For flex attention over the whole row, in which packing only shifts each layout's ranges."""
         if (window, device) not in self._block_masks:
-            layouts, starts = [one.layout for one in self.sequences], accumulate(self.lengths, initial=0)
+            layouts, starts = (
+                [sequence.layout for sequence in self.sequences],
+                accumulate(self.lengths, initial=0),
+            )
             bounds = [
-                one.ranges.bounds + start for one, start in zip(layouts, starts, strict=False) if one.ranges
+                layout.ranges.bounds + start
+                for layout, start in zip(layouts, starts, strict=False)
+                if layout.ranges
             ]
             self._block_masks[window, device] = kernels.block_mask(
                 Ranges(torch.cat(bounds)), self.positions, window, device
@@ -254,7 +261,8 @@ class PackedAttention:
 
     def _alone(self, sequence: SequenceInput, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         given = self._given
-        if pattern := self._pattern(sequence):
+        pattern = self._pattern(sequence)
+        if pattern:
             return given.attended(q, k, v, None, pattern == "causal")
         if not sequence.is_long:
             return given.attended(q, k, v, sequence.mask(given.window, v))

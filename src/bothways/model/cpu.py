@@ -125,7 +125,8 @@ class FastRMSNorm(nn.Module):
 def replace_rms_norms(model: Any) -> None:
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
-            if (norm := _fast_norm(child)) is not None:
+            norm = _fast_norm(child)
+            if norm is not None:
                 setattr(parent, name, norm.train(child.training))
 
 
@@ -278,7 +279,7 @@ class WeightPacker:
             parent, name = homes[layer]
             key = (parent, id(seen[layer]), layer.bias is None, _gated(layer))
             groups.setdefault(key, (parent, []))[1].append(name)
-        return [*groups.values()]
+        return list(groups.values())
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -95,7 +95,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def require_memory(needed: int, device: torch.device, what: str, cure: str) -> None:
-    if needed > (free := free_memory(device)):
+    free = free_memory(device)
+    if needed > free:
         raise BothwaysError(
             f"{what} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free", cure
         )
@@ -215,7 +216,7 @@ def _widened(value: Any) -> Any:
 def is_narrow(model: Any) -> bool:
     """Whether it can be widened. Quantised weights have kernels of their own."""
     return not getattr(model, "is_quantized", False) and any(
-        one.dtype in NARROW for one in model.parameters()
+        parameter.dtype in NARROW for parameter in model.parameters()
     )
 
 

@@ -69,7 +69,8 @@ def gguf_file(name: str, revision: str | None = None) -> Path:
     """The file that FILE or OWNER/NAME:FILE names. One that was downloaded once needs no network."""
     if Path(name).is_file():
         return Path(name).absolute()
-    if (parts := GGUF_ON_HUB.fullmatch(name)) is None:
+    parts = GGUF_ON_HUB.fullmatch(name)
+    if parts is None:
         raise BothwaysError(f"No file {name}", "check the path, or write OWNER/NAME:FILE for one on the hub")
     try:
         try:
@@ -96,7 +97,8 @@ def gguf_model(file: Path, placement: dict[str, Any]) -> Any:
     unpacked = GgufConfig(dequantize=True)
     options = {"quantization_config": unpacked, "output_loading_info": True}
     model, report = _read(AutoModelForCausalLM.from_pretrained, file, **options, **placement)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise BothwaysError(f"{file} lacks the weight {missing[0]}", "name a file that holds the whole model")
     # From here on it is a stock model, which can be trained and saved under the usual names.
     for mark in ("hf_quantizer", "is_quantized", "quantization_method"):
@@ -222,7 +224,8 @@ def recognised(name: str, attention: str | None, options: dict[str, bool]) -> Pu
     """None for a model that is not a diffusion checkpoint from elsewhere."""
     is_adapter = (Path(name) / "adapter_config.json").is_file()
     values = {} if is_adapter else PreTrainedConfig.get_config_dict(name, **options)[0]
-    if (variant := _variant(name, values)) is None:
+    variant = _variant(name, values)
+    if variant is None:
         if attention is not None:
             raise BothwaysError(
                 f"{name} is not a diffusion checkpoint from another project", f"drop @{attention}"
@@ -234,8 +237,10 @@ def recognised(name: str, attention: str | None, options: dict[str, bool]) -> Pu
     block_size = _block_size(name, variant, values, words[0])
     if variant is VARIANTS["llada"]:
         return Published(variant, _llada_config(name, values), mask, block_size, shift, _llada_renames())
-    own = ("model_type", "architectures", "auto_map", "attn_implementation")
-    config = AutoConfig.for_model(variant.stock, **{key: values[key] for key in values if key not in own})
+    replaced = ("model_type", "architectures", "auto_map", "attn_implementation")
+    config = AutoConfig.for_model(
+        variant.stock, **{key: values[key] for key in values if key not in replaced}
+    )
     return Published(variant, config, mask, block_size, shift)
 
 
@@ -248,11 +253,14 @@ def unknown_variant(name: str, sign: str) -> BothwaysError:
 
 def _variant(name: str, values: dict[str, Any]) -> Variant | None:
     """The architecture decides, as some declare the model type of their base."""
-    kind, declared = str(values.get("model_type")), [*map(str, values.get("architectures") or [])]
-    by_architecture = next((one for one in VARIANTS.values() if one.architecture in declared), None)
-    if (variant := by_architecture or VARIANTS.get(kind)) and "moe" not in f"{kind}{declared}".lower():
+    kind, declared = str(values.get("model_type")), list(map(str, values.get("architectures") or []))
+    by_architecture = next(
+        (variant for variant in VARIANTS.values() if variant.architecture in declared), None
+    )
+    variant = by_architecture or VARIANTS.get(kind)
+    if variant and "moe" not in f"{kind}{declared}".lower():
         return variant
-    foreign = [one for one in declared if not hasattr(transformers, one)]
+    foreign = [entry for entry in declared if not hasattr(transformers, entry)]
     if SOUNDS_LIKE_DIFFUSION.search(f"{kind}{foreign}") or (foreign and "mask_token_id" in values):
         raise unknown_variant(name, ", ".join([kind, *declared]))
     return None
@@ -264,8 +272,9 @@ def _block_size(name: str, variant: Variant, values: dict[str, Any], attention: 
     if variant.architecture.startswith("A2D"):  # only a name tells how it was trained
         folder = Path(name)
         names = [name, str(folder.resolve())] if folder.is_dir() else [name]
-        told = (re.findall("bd3lm|mdlm", one.lower()) for one in (*names, str(values.get("_name_or_path"))))
-        if (kind := next((found[-1] for found in told if found), None)) is None:
+        told = (re.findall("bd3lm|mdlm", text.lower()) for text in (*names, str(values.get("_name_or_path"))))
+        kind = next((found[-1] for found in told if found), None)
+        if kind is None:
             raise UnknownAttentionError(
                 f"{name} does not say how it was trained",
                 f"add @full to its name for masked diffusion, or @block{DLLM_BLOCK} for block diffusion",
@@ -276,7 +285,8 @@ def _block_size(name: str, variant: Variant, values: dict[str, Any], attention: 
 
 def _llada_config(name: str, values: dict[str, Any]) -> Any:
     odd = [key for key, usual in LLADA_AS_LLAMA.items() if values.get(key, usual) != usual]
-    if odd := odd + [key for key in LLADA_EXTRAS if values.get(key)]:
+    odd = odd + [key for key in LLADA_EXTRAS if values.get(key)]
+    if odd:
         raise unknown_variant(name, f"its {odd[0]} is {values[odd[0]]!r}")
     names = {key: key for key in LLADA_KEPT} | LLADA_SIZES
     sizes = {ours: values[theirs] for theirs, ours in names.items() if values.get(theirs) is not None}

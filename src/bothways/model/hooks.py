@@ -71,10 +71,14 @@ def declared_scaling(model: Any, forward: Callable[[], Tensor]) -> LogitScaling 
         return probes[-1].clone()
 
     with model.get_output_embeddings().register_forward_hook(swap):
-        own = forward().float()
-    if not probes or probes[-1].numel() != own.numel():
+        plain = forward().float()
+    if not probes or probes[-1].numel() != plain.numel():
         return None
-    return scaling if torch.allclose(scaling(probes[-1]).reshape(own.shape).float(), own, rtol=0.02) else None
+    return (
+        scaling
+        if torch.allclose(scaling(probes[-1]).reshape(plain.shape).float(), plain, rtol=0.02)
+        else None
+    )
 
 
 @contextmanager
@@ -175,7 +179,8 @@ class GatedLoRA:
     def __call__(self, inputs: Tensor) -> Tensor:
         layer, name = self._layer, self._name
         outputs: Tensor = layer.base_layer(inputs)
-        if (gate := current_gate(inputs)) is None:
+        gate = current_gate(inputs)
+        if gate is None:
             return outputs
         rows = inputs.flatten(0, -2)
         if not torch.is_autocast_enabled(rows.device.type):

@@ -147,7 +147,7 @@ def strips(ranges: Ranges, positions: Tensor, window: int | None, like: Tensor) 
     def runs(queries: slice, kinds: NDArray[Any]) -> Iterator[tuple[slice, Tensor | None]]:
         end = 0
         for kind, alike in groupby(kinds.tolist()):
-            keys = slice(end, end := min(count, end + TILE_KEYS * len([*alike])))
+            keys = slice(end, end := min(count, end + TILE_KEYS * len(list(alike))))
             if kind == FULL:
                 yield keys, None
             elif kind == PARTIAL:
@@ -158,7 +158,7 @@ def strips(ranges: Ranges, positions: Tensor, window: int | None, like: Tensor) 
 
     every = tile_kinds(ranges, positions, window, TILE_QUERIES, TILE_KEYS)
     rows = (slice(start, min(count, start + TILE_QUERIES)) for start in range(0, count, TILE_QUERIES))
-    return [Strip(queries, [*runs(queries, kinds)]) for queries, kinds in zip(rows, every, strict=True)]
+    return [Strip(queries, list(runs(queries, kinds))) for queries, kinds in zip(rows, every, strict=True)]
 
 
 def suits_tiled_flash(given: AttentionInputs) -> bool:
@@ -197,15 +197,15 @@ class TiledFlash(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, normaliser = context.saved_tensors
-        totals = [torch.zeros_like(one, dtype=normaliser.dtype) for one in (query, key, value)]
+        totals = [torch.zeros_like(tensor, dtype=normaliser.dtype) for tensor in (query, key, value)]
         for strip in context.tiles:
-            own, q, attended, log_sum = (
-                one[:, :, strip.queries] for one in (gradient, query, output, normaliser)
+            strip_gradient, q, attended, log_sum = (
+                tensor[:, :, strip.queries] for tensor in (gradient, query, output, normaliser)
             )
             for keys, mask in strip.runs:
                 # Given the whole row's output and normaliser, a run's gradient needs nothing from the others.
                 parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *(own, q, key[:, :, keys], value[:, :, keys], attended, log_sum, 0.0, False),
+                    *(strip_gradient, q, key[:, :, keys], value[:, :, keys], attended, log_sum, 0.0, False),
                     attn_mask=mask,
                     scale=context.scale,
                 )
@@ -222,7 +222,7 @@ def block_mask(ranges: Ranges, positions: Tensor, window: int | None, device: to
     padding = torch.arange(len(ranges), len(ranges) + -len(ranges) % FLEX_TILE)
     ranges = Ranges(torch.cat([ranges.bounds, Ranges.of(padding, padding + 1).bounds]))
     positions = torch.cat([positions, positions[-1].expand(len(padding))])
-    start, end, later_start, later_end = (to_device(one.contiguous(), device) for one in ranges.bounds.T)
+    start, end, later_start, later_end = (to_device(bound.contiguous(), device) for bound in ranges.bounds.T)
     places, reach = to_device(positions, device), to_device(np.array(window or NO_WINDOW), device)
 
     def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -256,8 +256,8 @@ def flex(
 
     count = query.shape[2]
     padded = (
-        torch.nn.functional.pad(one.to(value.dtype), (0, 0, 0, -count % FLEX_TILE))
-        for one in (query, key, value)
+        torch.nn.functional.pad(tensor.to(value.dtype), (0, 0, 0, -count % FLEX_TILE))
+        for tensor in (query, key, value)
     )
     options = {"score_mod": softcap and capped, "block_mask": mask, "scale": scale, "enable_gqa": True}
     if sinks is None:
@@ -292,14 +292,14 @@ def flex_error(
         for count in (heads, key_heads, key_heads)
     ]
     # It may be asked inside a checkpointed layer, whose hooks must not see these tensors.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda one: one):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         dense = torch.nn.functional.scaled_dot_product_attention(
             inputs[0], inputs[1], inputs[2], ranges.dense().to(device), enable_gqa=True
         )
         try:
             mask = block_mask(ranges, slots, None, device)
             outputs = flex(inputs[0], inputs[1], inputs[2], mask, width**-0.5, None, None), dense
-            results = [(one, *torch.autograd.grad(one.square().sum(), inputs)) for one in outputs]
+            results = [(output, *torch.autograd.grad(output.square().sum(), inputs)) for output in outputs]
         except Exception as error:  # it needs Triton and a C compiler, and its failures have many types
             return first_line(error)
     is_close = all(
@@ -322,11 +322,11 @@ def attention_shares(
     """
     queries, keys, masks, start = [], [], [], 0
     longest = max(map(len, layouts))
-    for layout, own in zip(layouts, rows, strict=True):
-        if len(own):
-            queries.append(start + layout.slots[own])
+    for layout, row in zip(layouts, rows, strict=True):
+        if len(row):
+            queries.append(start + layout.slots[row])
             keys.append(start + torch.arange(longest).clamp(max=len(layout) - 1))
-            visible = layout.attends(layout.slots[own, None], torch.arange(len(layout)))
+            visible = layout.attends(layout.slots[row, None], torch.arange(len(layout)))
             masks.append(torch.nn.functional.pad(visible, (0, longest - len(layout))))
         start += len(layout)
     device, positions = layers[0].query.device, torch.cat([layout.positions for layout in layouts])
@@ -334,7 +334,7 @@ def attention_shares(
     sees = pad_sequence(masks, batch_first=True)  # [layouts, rows, longest]
     real, is_padding, asking = (asking >= 0).flatten().nonzero()[:, 0], asking < 0, asking.clamp(min=0)
     real, is_padding, asking, seen, sees, positions = (
-        to_device(one, device) for one in (real, is_padding, asking, seen, sees, positions)
+        to_device(tensor, device) for tensor in (real, is_padding, asking, seen, sees, positions)
     )
 
     def gathered(packed: Tensor, slots: Tensor) -> Tensor:

@@ -125,7 +125,8 @@ class KVPool:
 
     def find(self, parent: Page, content: Hashable) -> Page | None:
         """A new reference to the page that was published there, if it is still in the pool."""
-        if (page := self._published.get((parent, content))) is not None:
+        page = self._published.get((parent, content))
+        if page is not None:
             if not page.references:
                 del self._idle[page]
                 self.used += 1
@@ -221,7 +222,8 @@ class Lanes:
 
     def note_written(self, pages: Sequence[int]) -> None:
         """Every forward pass calls this first."""
-        if (needed := max(pages) + 1) > len(self._versions):
+        needed = max(pages) + 1
+        if needed > len(self._versions):
             self._versions = np.pad(self._versions, (0, needed))
         self._writes_before_pass, self._writes = self._writes, self._writes + len(pages)
         self._versions[pages] = np.arange(self._writes_before_pass, self._writes)

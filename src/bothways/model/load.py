@@ -81,10 +81,12 @@ def load_pretrained(
 
     def read(**options: Any) -> tuple[Any, Any, RunRecord | None]:
         options["revision"] = revision
-        if (record := _adapter_record(name, options)) is not None:
+        record = _adapter_record(name, options)
+        if record is not None:
             model = _with_exported_adapter(name, record, options, device, dtype, four_bit)
             return model, _tokenizer(name, options), record
-        if (adapter := _peft_config(name, options)) is not None:
+        adapter = _peft_config(name, options)
+        if adapter is not None:
             return _with_plain_adapter(name, adapter, options, device, dtype, four_bit)
         known = recognised(name, attention, options)
         tokenizer = _tokenizer(name, options, known)
@@ -116,10 +118,8 @@ def _with_exported_adapter(
     name: str, record: RunRecord, options: dict[str, Any], device: Place, dtype: Precision, four_bit: bool
 ) -> Any:
     """transformers would load the newest revision of the base, and would not check a folder's weights."""
-    if Path(base := str(record.base)).exists() and record.base_fingerprint not in (
-        None,
-        weights_checksum(base),
-    ):
+    base = str(record.base)
+    if Path(base).exists() and record.base_fingerprint not in (None, weights_checksum(base)):
         raise BothwaysError(
             f"{name} is an adapter for other weights than {base} has", "put the original back"
         )
@@ -186,7 +186,8 @@ def _adapted(base: Any, adapter: str | Path, **options: Any) -> Any:
         # peft renames keys as if they were an old checkpoint's, and so loses some that were right.
         stored = load_peft_weights(str(adapter), "cpu", **_where(options))
         named = {key.removesuffix("weight") + "default.weight": weight for key, weight in stored.items()}
-        if lost := [key for key in model.load_state_dict(named, strict=False).missing_keys if "lora_" in key]:
+        lost = [key for key in model.load_state_dict(named, strict=False).missing_keys if "lora_" in key]
+        if lost:
             raise ValueError(f"the adapter lacks {lost[0]}")
     return model
 
@@ -271,9 +272,11 @@ def _from_anywhere(name: str, read: Callable[..., T]) -> T:
 def _model(name: str, options: dict[str, Any], known: Published | None = None) -> Any:
     if options.get("device_map") == LATER:
         options = {key: value for key, value in options.items() if key != "device_map"}
-        if (model := _deferred(name, options, known)) is not None:
+        model = _deferred(name, options, known)
+        if model is not None:
             return model.eval()
-    if (shards := Path(name) / WEIGHT_SHARDS).is_dir():
+    shards = Path(name) / WEIGHT_SHARDS
+    if shards.is_dir():
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = model_class(config)._model_mapping[type(config)]
         return _with_generation_config(
@@ -285,10 +288,12 @@ def _model(name: str, options: dict[str, Any], known: Published | None = None) -
         name, output_loading_info=True, **options, **safe, **as_stock
     )
     if known is not None:
-        if extra := sorted(report["unexpected_keys"]):
+        extra = sorted(report["unexpected_keys"])
+        if extra:
             raise unknown_variant(name, f"it has the weight {extra[0]}")
         model._weight_conversions = []  # or saving would bring the old names back, under a stock config
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise BothwaysError(
             f"{name} lacks the weights of a language model, such as {missing[0]}",
             "use a checkpoint that was saved with its language-model head",
@@ -433,10 +438,10 @@ def restore_buffers(model: Any) -> None:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     with init_empty_weights(include_buffers=False), quiet():
         exact = empty_model(model.config)
-    saved, own = exact.state_dict().keys(), dict(model.named_buffers())
+    saved, buffers = exact.state_dict().keys(), dict(model.named_buffers())
     for name, buffer in exact.named_buffers():
-        if name not in saved and name in own and own[name].dtype in NARROW:
-            own[name].data = buffer.to(own[name].device)
+        if name not in saved and name in buffers and buffers[name].dtype in NARROW:
+            buffers[name].data = buffer.to(buffers[name].device)
 
 
 def empty_model(config: Any) -> Any:
@@ -468,7 +473,8 @@ def load_model(
     path = Path(name)
     if name in FRESH_RATES and not path.is_dir():
         raise BothwaysError(f"{name} is a size of untrained model", "train it, and name its run folder")
-    if (run := RunFolder.holding(path)) is None:
+    run = RunFolder.holding(path)
+    if run is None:
         return _open_pretrained(name, device, dtype, four_bit, revision)
     record, checkpoint = run.record(), run.checkpoint_to_use(path)
     if record.is_adapter and device == LATER:  # merging needs the weights
@@ -552,7 +558,8 @@ def load_description(name: str) -> tuple[Any, Any, RunRecord | None]:
     place = place if run is None else str(run.tokenizer_folder)
 
     def read(**options: bool) -> tuple[Any, Any, RunRecord | None]:
-        if (adapter := _peft_config(place, options)) is not None:
+        adapter = _peft_config(place, options)
+        if adapter is not None:
             with _as_base_of(name):
                 config, of_base, record = load_description(adapter.base_model_name_or_path)
             return (

@@ -42,7 +42,7 @@ class PagedSequence:
     """
 
     tokens: Integers  # [queries]
-    own: Integers  # [queries]: the column of each
+    query_columns: Integers  # [queries]: the column of each
     ranks: Integers  # [queries]
     columns: Integers  # [4, columns]: the page, its position id, opens and closes
     dense: NDArray[np.bool_] | None = None  # [queries, columns]
@@ -50,21 +50,23 @@ class PagedSequence:
     owner: Hashable = None  # and whose step it is
 
     @staticmethod
-    def of_text(tokens: Any, own: Any, horizons: Any, pages: Any, positions: Any = None) -> "PagedSequence":
+    def of_text(
+        tokens: Any, query_columns: Any, horizons: Any, pages: Any, positions: Any = None
+    ) -> "PagedSequence":
         """Each query attends to the first `horizon` columns."""
         columns = np.empty((4, len(pages)), np.int32)
         columns[0], columns[2], columns[3] = pages, np.arange(len(pages)), NO_END
         columns[1] = columns[2] if positions is None else positions
-        return PagedSequence(integers(tokens), integers(own), integers(horizons) - 1, columns)
+        return PagedSequence(integers(tokens), integers(query_columns), integers(horizons) - 1, columns)
 
     @staticmethod
     def of_mask(
-        tokens: Any, mask: NDArray[np.bool_], pages: Any, positions: Any, own: Any = None
+        tokens: Any, mask: NDArray[np.bool_], pages: Any, positions: Any, query_columns: Any = None
     ) -> "PagedSequence":
         """By default the queries are the last columns, as in a Layout."""
         slots, horizons = np.arange(len(pages)), mask.sum(1)
-        own = slots[-len(mask) :] if own is None else own
-        sequence = PagedSequence.of_text(tokens, own, horizons, pages, positions)
+        query_columns = slots[-len(mask) :] if query_columns is None else query_columns
+        sequence = PagedSequence.of_text(tokens, query_columns, horizons, pages, positions)
         if not np.array_equal(mask, slots < horizons[:, None]):
             sequence.dense = mask
         return sequence
@@ -76,10 +78,14 @@ class PagedSequence:
 
     def parents(self) -> dict[int, int]:
         """The parent of each query's page, by the rule of `Layout.parents`."""
-        pages, columns = self.columns[0], last_before(self.mask(), self.own)
-        is_root = (columns == ROOT) | (self.columns[1, self.own] == 0)
+        pages, columns = self.columns[0], last_before(self.mask(), self.query_columns)
+        is_root = (columns == ROOT) | (self.columns[1, self.query_columns] == 0)
         return dict(
-            zip(pages[self.own].tolist(), np.where(is_root, ROOT, pages[columns]).tolist(), strict=True)
+            zip(
+                pages[self.query_columns].tolist(),
+                np.where(is_root, ROOT, pages[columns]).tolist(),
+                strict=True,
+            )
         )
 
     @property
@@ -96,15 +102,15 @@ class PagedSequence:
 
     def part(self, rows: slice) -> "PagedSequence":
         """These queries, with only the columns that they attend to."""
-        own, ranks = self.own[rows], self.ranks[rows]
+        columns, ranks = self.query_columns[rows], self.ranks[rows]
         if self.dense is None:
             reached = (self.columns[2] <= ranks.max()) & (ranks.min() < self.columns[3])
         else:
             reached = self.dense[rows].any(0)
-        reached[own] = True
+        reached[columns] = True
         dense = None if self.dense is None else self.dense[rows][:, reached]
-        own = integers(reached.cumsum()[own] - 1)
-        return PagedSequence(self.tokens[rows], own, ranks, self.columns[:, reached], dense)
+        columns = integers(reached.cumsum()[columns] - 1)
+        return PagedSequence(self.tokens[rows], columns, ranks, self.columns[:, reached], dense)
 
 
 def integers(values: Any) -> Integers:
@@ -177,13 +183,19 @@ def grouped_batch(
 ) -> PagedBatch:
     """`rows` are the pages of the tokens whose logits are wanted, and `adapted` those under the adapter."""
     tiles = [tile for sequence in sequences for tile in sequence.tiles()]
-    tiles.sort(key=lambda one: (one.dense is None, -len(one.tokens).bit_length(), -one.columns.shape[1]))
+    tiles.sort(
+        key=lambda sequence: (
+            sequence.dense is None,
+            -len(sequence.tokens).bit_length(),
+            -sequence.columns.shape[1],
+        )
+    )
     allowed = costs.call
     while (found := _grouped(tiles, allowed, costs.most_columns))[1] >= MOST_GROUPS:
         allowed *= 2
     groups = [_group_of(members, costs) for members in found[0]]
-    tokens = np.concatenate([one.tokens for one in tiles])
-    pages, positions = np.concatenate([one.columns[:2, one.own] for one in tiles], axis=1)
+    tokens = np.concatenate([tile.tokens for tile in tiles])
+    pages, positions = np.concatenate([tile.columns[:2, tile.query_columns] for tile in tiles], axis=1)
     shape = BatchShape(len(tokens), max(1, len(rows)), tuple(groups), bool(adapted))
     parts = [tokens, positions, pages, _places(pages, rows, shape.rows), _gate(pages, adapted)]
     if shape.padded > shape.tokens:
@@ -191,7 +203,7 @@ def grouped_batch(
         spares = (group.sequences - len(members) for members, group in zip(found[0], groups, strict=True))
         lengths = np.concatenate(
             [
-                [len(one.tokens) for one in members] + [0] * spare
+                [len(member.tokens) for member in members] + [0] * spare
                 for members, spare in zip(found[0], spares, strict=True)
             ]
         )
@@ -222,8 +234,8 @@ def fixed_batch(
     tokens, positions, pages, in_lanes = np.full((4, group.sequences, group.queries), SCRATCH, np.int32)
     for place, sequence in enumerate(sequences):
         queries = place, slice(len(sequence.tokens))
-        tokens[queries], in_lanes[queries] = sequence.tokens, 1 + place * stride + sequence.own
-        pages[queries], positions[queries] = sequence.columns[:2, sequence.own]
+        tokens[queries], in_lanes[queries] = sequence.tokens, 1 + place * stride + sequence.query_columns
+        pages[queries], positions[queries] = sequence.columns[:2, sequence.query_columns]
     parts = [tokens, positions, pages, _places(pages.ravel(), rows, shape.rows), _gate(pages, adapted)]
     parts += [in_lanes] if shape.in_lanes else []
     return PagedBatch(shape, np.concatenate(parts + _described(sequences, group), axis=None))
@@ -240,26 +252,27 @@ def _grouped(
     groups: list[list[PagedSequence]] = []
     queries = columns = useful = splits = 0
     for tile in tiles:
-        own_queries, own_columns = len(tile.tokens), tile.columns.shape[1]
-        queries, columns = max(queries, own_queries), max(columns, own_columns)
-        useful += (own := (own_queries + GATHER_COST) * own_columns)
+        its_queries, its_columns = len(tile.tokens), tile.columns.shape[1]
+        queries, columns = max(queries, its_queries), max(columns, its_columns)
+        alone = (its_queries + GATHER_COST) * its_columns
+        useful += alone
         count = len(groups[-1]) + 1 if groups else 0
         is_wasteful = count * (queries + GATHER_COST) * columns - useful > allowed
         is_alike = bool(groups) and (tile.dense is None) == (groups[-1][0].dense is None)
         if is_wasteful or not is_alike or count * columns > most_columns:
             groups.append([])
-            queries, columns, useful, splits = own_queries, own_columns, own, splits + is_wasteful
+            queries, columns, useful, splits = its_queries, its_columns, alone, splits + is_wasteful
         groups[-1].append(tile)
     return groups, splits
 
 
 def _group_of(members: Sequence[PagedSequence], costs: Costs) -> Group:
-    queries, pages = max(len(one.tokens) for one in members), members[0].columns[0]
-    ranks = 1 if all(one.is_uniform for one in members) else queries
+    queries, pages = max(len(member.tokens) for member in members), members[0].columns[0]
+    ranks = 1 if all(member.is_uniform for member in members) else queries
     is_dense = members[0].dense is not None
     if costs.reads_in_place and len(members) == 1 and not is_dense and (np.diff(pages) == 1).all():
         return Group(1, queries, len(pages), ranks, first_page=int(pages[0]))
-    columns = _rounded_up(max(one.columns.shape[1] for one in members), ALIGNMENT)
+    columns = _rounded_up(max(member.columns.shape[1] for member in members), ALIGNMENT)
     if costs.rounds_shapes:
         count, queries = power_of_two(len(members)), power_of_two(queries)
         queries *= 1 if queries.bit_length() % 2 or queries > TILE else 2  # a power of four
@@ -275,16 +288,19 @@ def _described(members: Sequence[PagedSequence], group: Group) -> list[Integers]
     ranks, positions = np.empty((count, group.ranks), np.int32), np.empty((count, queries), np.int32)
     columns = np.zeros((4, count, group.columns), np.int32)
     dense = np.zeros((count, queries, group.columns) if group.is_dense else 0, np.bool_)
-    for place, one in enumerate([*members, *[members[0]] * (count - len(members))]):
-        length, width = len(one.tokens), one.columns.shape[1]
+    for place, member in enumerate([*members, *[members[0]] * (count - len(members))]):
+        length, width = len(member.tokens), member.columns.shape[1]
         # A masked column must still hold finite numbers, so padding repeats one of the sequence's own pages.
-        columns[0, place, width:] = one.columns[0, 0]
-        columns[:, place, :width] = one.columns
-        ranks[place, :length], positions[place, :length] = one.ranks[: group.ranks], one.columns[1, one.own]
+        columns[0, place, width:] = member.columns[0, 0]
+        columns[:, place, :width] = member.columns
+        ranks[place, :length], positions[place, :length] = (
+            member.ranks[: group.ranks],
+            member.columns[1, member.query_columns],
+        )
         if length < queries:
-            ranks[place, length:], positions[place, length:] = one.ranks[-1], positions[place, length - 1]
-        if one.dense is not None:
-            dense[place, :length, :width], dense[place, length:, :width] = one.dense, one.dense[-1]
+            ranks[place, length:], positions[place, length:] = member.ranks[-1], positions[place, length - 1]
+        if member.dense is not None:
+            dense[place, :length, :width], dense[place, length:, :width] = member.dense, member.dense[-1]
     return [ranks, positions, columns, dense.view(np.int32)]
 
 
@@ -377,7 +393,7 @@ class PagedMetadata:
         if len(shape.groups) == 1:
             output = self._attend(given, queries, stored, inputs, 0)
         else:
-            ends = [*accumulate(group.sequences * group.queries for group in shape.groups)]
+            ends = list(accumulate(group.sequences * group.queries for group in shape.groups))
             parts = enumerate(queries.tensor_split(ends[:-1], 1))
             output = torch.cat([self._attend(given, part, stored, inputs, at) for at, part in parts], 1)
         return output.index_select(1, inputs.real) if is_ragged else output

@@ -302,7 +302,8 @@ class PagedRecurrence:
         self._rows_needed = 1 + max(rows.values(), default=0)
         self._moves = {}  # for a wave, the places of its states that are kept, and their rows in the pool
         for number, wave in enumerate(paths.waves):
-            if moves := [(place, rows[page]) for page, place in wave.stops.items() if page in rows]:
+            moves = [(place, rows[page]) for page, place in wave.stops.items() if page in rows]
+            if moves:
                 self._moves[number] = to_device(moves, device, torch.long).unbind(1)
 
     def mix(self, mixer: Mixer, inputs: Tensor, stored: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class ModelRunner:
             if isinstance(module, nn.Embedding)
             and "position_ids" in inspect.signature(module.forward).parameters
         ]
-        self.is_spread = len({*getattr(model, "hf_device_map", {}).values()}) > 1
+        self.is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         self.mixers, self.stops = find_mixers(model), Stops()
         self._slices_logits = "logits_to_keep" in inspect.signature(unwrapped.forward).parameters
 
@@ -272,7 +272,8 @@ def _with_our_positions(
     table: nn.Module, arguments: Any, keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Some families number the slots themselves, whatever position ids they were given."""
-    if (theirs := keywords.get("position_ids")) is None:
+    theirs = keywords.get("position_ids")
+    if theirs is None:
         return arguments, keywords
     return arguments, keywords | {"position_ids": CurrentPass.metadata.positions.to(theirs).view_as(theirs)}
 
@@ -343,7 +344,7 @@ class MaskedRunner(ModelRunner):
         wrapped = [[*self._opening, *text, *self._closing] for text in texts]
         width = max(map(len, wrapped))
         tokens = torch.tensor([text + [self._padding] * (width - len(text)) for text in wrapped])
-        is_real = torch.arange(width) < torch.tensor([*map(len, wrapped)])[:, None]
+        is_real = torch.arange(width) < torch.tensor(list(map(len, wrapped)))[:, None]
         rows = [row * width + len(self._opening) + at for row, indices in enumerate(wanted) for at in indices]
         self.tokens_run += int(is_real.sum())
 

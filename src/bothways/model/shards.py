@@ -26,8 +26,8 @@ def stored_tensors(folder: Path) -> dict[str, Tensor]:
 
     described: dict[str, Any] = HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
     return {
-        key: torch.empty(one.size, dtype=one.properties.dtype, device="meta")
-        for key, one in described.items()
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+        for key, entry in described.items()
     }
 
 
@@ -43,7 +43,8 @@ def read_into(tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
 
 def read_whole(folder: Path) -> dict[str, Tensor]:
     return read_into(
-        {key: torch.empty_like(one, device="cpu") for key, one in stored_tensors(folder).items()}, folder
+        {key: torch.empty_like(stored, device="cpu") for key, stored in stored_tensors(folder).items()},
+        folder,
     )
 
 
@@ -52,7 +53,7 @@ def write_shards(tensors: dict[str, Tensor], folder: Path) -> None:
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    ends = [*accumulate(tensor.numel() for tensor in tensors.values())]
+    ends = list(accumulate(tensor.numel() for tensor in tensors.values()))
     files = {
         key: 1 + end // max(SMALLEST_FILE, ends[-1] // MOST_FILES)
         for key, end in zip(tensors, ends, strict=True)
@@ -88,13 +89,17 @@ def deferred_model(folder: Path, config: Any, dtype: torch.dtype, renames: Mappi
     model.config.dtype = dtype
     stored = stored_tensors(folder)
     key_of = {_renamed(key, renames): key for key in stored}
-    keys = {id(one): key_of[name] for name, one in model.state_dict(keep_vars=True).items() if name in key_of}
+    keys = {
+        id(tensor): key_of[name]
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if name in key_of
+    }
     tensors = model.state_dict(keep_vars=True).values()
-    if not all(id(one) in keys and stored[keys[id(one)]].shape == one.shape for one in tensors):
+    if not all(id(tensor) in keys and stored[keys[id(tensor)]].shape == tensor.shape for tensor in tensors):
         return None
 
-    in_layers, now = {*map(id, decoder_layers(model).parameters())}, {}
-    for tensor in {id(one): one for one in tensors}.values():
+    in_layers, now = set(map(id, decoder_layers(model).parameters())), {}
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
         if id(tensor) in in_layers:
             torch.utils.swap_tensors(tensor, nn.Parameter(torch.zeros((), dtype=dtype).expand(tensor.shape)))
             tensor.stored_at = folder, keys[id(tensor)]
@@ -111,7 +116,11 @@ def deferred_model(folder: Path, config: Any, dtype: torch.dtype, renames: Mappi
 @contextmanager
 def materialising(layer: nn.Module, device: torch.device) -> Iterator[None]:
     """Shard the layer inside this context. On leaving it, each rank reads its own part of the stand-ins."""
-    places = {name: one.stored_at for name, one in layer.named_parameters() if hasattr(one, "stored_at")}
+    places = {
+        name: parameter.stored_at
+        for name, parameter in layer.named_parameters()
+        if hasattr(parameter, "stored_at")
+    }
     for parameter in map(layer.get_parameter, places):
         parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
     yield

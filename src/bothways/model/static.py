@@ -134,7 +134,8 @@ class StaticSteps:
         pool, lanes = self._pool, self._pool.lanes
         # A page that another sequence writes in this very pass would reach only that one's lane.
         if _is_sparse(group, sequences) or any(
-            lanes.is_in_this_pass(sequence.columns[0]).sum() > len(sequence.own) for sequence in sequences
+            lanes.is_in_this_pass(sequence.columns[0]).sum() > len(sequence.query_columns)
+            for sequence in sequences
         ):
             return None
         if group.sequences > lanes.shape[0] or group.columns > lanes.shape[1]:
@@ -287,7 +288,9 @@ class _Buffers:
 
     def __init__(self, calls: list[Call]) -> None:
         self._calls = calls
-        self._read = [{*map(_address, _tensors([call.arguments, *call.keywords.values()]))} for call in calls]
+        self._read = [
+            set(map(_address, _tensors([call.arguments, *call.keywords.values()]))) for call in calls
+        ]
         self._last_reads = {address: at for at, read in enumerate(self._read) for address in read}
         self._homes: dict[int, Any] = {}  # for the address of each recorded result, its buffer
         self._free: dict[int, list[Any]] = defaultdict(list)  # by size

@@ -38,7 +38,7 @@ def check_runner(runner: ModelRunner, tokenizer: Tokenizer) -> None:
     assorted = dict.fromkeys([tokenizer.bos, *tokenizer.encode(PROBE).tokens, *range(min(8, tokenizer.size))])
     # transformers names the faster kernels that recurrent layers lack, and only a GPU can have them.
     with nullcontext() if runner.device.type == "cuda" else quiet():
-        runner.layout_error = check_layout_support(runner, ([*assorted] * 8)[:8])
+        runner.layout_error = check_layout_support(runner, (list(assorted) * 8)[:8])
 
 
 def check_layout_support(runner: ModelRunner, probe: list[int]) -> str | None:
@@ -66,7 +66,7 @@ def check_layout_support(runner: ModelRunner, probe: list[int]) -> str | None:
     stops = (
         {length + 1, length + 2, length + half + 1}
         if runner.stops.resumes_in_chunks
-        else {*range(3 * length)}
+        else set(range(3 * length))
     )
     metadata = AttentionMetadata(
         [SequenceInput(causal), SequenceInput(disordered)], layers.append, choose_stops=lambda _: stops
@@ -129,13 +129,13 @@ def _lacks_windows(runner: ModelRunner, layers: list[AttentionInputs]) -> bool:
     """A short probe cannot reach a window, so compare what the layers asked for with the config."""
     if any(hasattr(module, DECLARED_WINDOW) for module in runner.model.modules()):
         return False
-    return not {*_declared_windows(runner).values()} <= {layer.window for layer in layers}
+    return not set(_declared_windows(runner).values()) <= {layer.window for layer in layers}
 
 
 def _adopt_windows(runner: ModelRunner, probe: list[int]) -> bool:
     """Find out with a short window in the config whether the model applies it, and do as it does."""
     windows = _declared_windows(runner)
-    if {*windows.values()} != {getattr(runner.config, "sliding_window", None)}:
+    if set(windows.values()) != {getattr(runner.config, "sliding_window", None)}:
         return False
     layers = {
         module: windows[module.layer_idx]

@@ -65,12 +65,12 @@ class Tokenizer:
 
     def encode_many(self, texts: list[str]) -> list[Encoding]:
         """The same, on all the processor's cores."""
-        return [*map(self._checked, self._backend.encode_batch(texts, add_special_tokens=False))]
+        return list(map(self._checked, self._backend.encode_batch(texts, add_special_tokens=False)))
 
     def rarities(self, texts: list[str]) -> list[float]:
         """Roughly each text's surprisal in nats with no context, as common tokens have low numbers."""
         encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [sum(math.log(100 + token) + 1 for token in one.ids) for one in encoded]
+        return [sum(math.log(100 + token) + 1 for token in encoding.ids) for encoding in encoded]
 
     def encode_rendered(self, text: str, restore: Mapping[int, int]) -> Encoding:
         """The output of a chat template, with its special tokens.
@@ -80,23 +80,28 @@ class Tokenizer:
         encoded = self._with_special.encode(text, add_special_tokens=False)
         if not restore:
             return self._checked(encoded)
-        special, plain = {*self.special_tokens.values()}, text.translate(restore)
+        special, plain = set(self.special_tokens.values()), text.translate(restore)
         marks = [
-            (one, *span) for one, span in zip(encoded.ids, encoded.offsets, strict=True) if one in special
+            (token, *span)
+            for token, span in zip(encoded.ids, encoded.offsets, strict=True)
+            if token in special
         ]
         found, at = [], 0
         for token, start, end in [*marks, (-1, len(text), len(text))]:
             between = self.encode(plain[at:start])
             found += [
-                (one, at + low, at + high) for one, low, high in zip(*vars(between).values(), strict=True)
+                (token, at + low, at + high) for token, low, high in zip(*vars(between).values(), strict=True)
             ]
-            found.append((token, start, at := end))
+            at = end
+            found.append((token, start, at))
         return Encoding(*map(list, zip(*found[:-1], strict=True)))
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return {
-            one.content: at for at, one in self._backend.get_added_tokens_decoder().items() if one.special
+            added.content: at
+            for at, added in self._backend.get_added_tokens_decoder().items()
+            if added.special
         }
 
     @cached_property
@@ -154,7 +159,9 @@ class Tokenizer:
         """The tokens before the prefix, the suffix and the middle, if the vocabulary has a known set."""
         for names in FIM_SPELLINGS:
             ids = [
-                one for one in map(self._backend.token_to_id, names) if one is not None and one < self.size
+                token_id
+                for token_id in map(self._backend.token_to_id, names)
+                if token_id is not None and token_id < self.size
             ]
             if len(ids) == len(names):
                 return tuple(ids)
@@ -189,7 +196,7 @@ class Tokenizer:
 
 def declared_ends(config: Any) -> list[int]:
     declared = getattr(config, "eos_token_id", None)
-    return [] if declared is None else [declared] if isinstance(declared, int) else [*declared]
+    return [] if declared is None else [declared] if isinstance(declared, int) else list(declared)
 
 
 def _beginning_token(hf_tokenizer: Any, config: Any) -> int:

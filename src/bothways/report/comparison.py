@@ -96,7 +96,7 @@ class RunGroup:
         cell, is_bound = Estimate.of_metric(name, row["metrics"][name]), self._is_bound(row["name"], name)
         if cell.change and (is_bound or self._is_bound(self.baseline, name)):
             cell = replace(cell, change=f"{cell.change} of a bound", is_clear=False)
-        return replace(cell, mean="≤ " * is_bound + cell.mean)
+        return replace(cell, mean=("≤ " if is_bound else "") + cell.mean)
 
     def _is_bound(self, name: str, metric: str) -> bool:
         tasks = (task for run in self.runs.get(name, []) for task in run["evaluation"].values())
@@ -140,8 +140,8 @@ class RunGroup:
 
         seeds = {m: {name: seeds_of(m, runs) for name, runs in self.runs.items()} for m in self.metrics}
         bounds = {(m, name) for m in self.metrics for name in self.runs if self._is_bound(name, m)}
-        caption = "Each metric by method, a dot for each seed" + "; a triangle is an upper bound" * bool(
-            bounds
+        caption = "Each metric by method, a dot for each seed" + (
+            "; a triangle is an upper bound" if bounds else ""
         )
         yield caption, data_url(dots(seeds, bounds=bounds))
 
@@ -159,7 +159,8 @@ class RunGroup:
                 data_url(curves(trade_offs, columns=2)),
             )
 
-        if panels := self._against_share():
+        panels = self._against_share()
+        if panels:
             yield (
                 "Each metric against the field's share of the gradient, a dot for each seed",
                 data_url(curves(panels)),
@@ -172,9 +173,8 @@ class RunGroup:
         }
         last = (metric for seeds in monitored.values() for metric in seeds[0][-1])
         names = dict.fromkeys(metric for metric in last if metric not in ("step", *NOT_QUALITY))
-        if panels := [
-            Panel(_over_steps(monitored, name), "step", name, log_x="snr" in names) for name in names
-        ]:
+        panels = [Panel(_over_steps(monitored, name), "step", name, log_x="snr" in names) for name in names]
+        if panels:
             yield "What was measured during training, a line for each seed", data_url(curves(panels))
 
         losses = {
@@ -193,17 +193,20 @@ class RunGroup:
         def point(run: dict[str, Any]) -> dict[str, float]:
             return dict(run["metrics"] | next(iter(run.get("monitored", [])[-2:-1]), {}))
 
-        points = {name: [one for one in map(point, runs) if SHARE in one] for name, runs in self.runs.items()}
-        points = {name: own for name, own in points.items() if own}
+        points = {
+            name: [placed for placed in map(point, runs) if SHARE in placed]
+            for name, runs in self.runs.items()
+        }
+        points = {name: placed for name, placed in points.items() if placed}
         return [
             Panel(
-                {name: [_series([[one[SHARE], one[y]] for one in own])] for name, own in points.items()},
+                {name: [_series([[dot[SHARE], dot[y]] for dot in dots])] for name, dots in points.items()},
                 SHARE,
                 y,
                 joined=False,
             )
             for y in ("snr", "mlc", "perplexity")
-            if len(points) > 1 and all(y in one for own in points.values() for one in own)
+            if len(points) > 1 and all(y in spot for spots in points.values() for spot in spots)
         ]
 
     def _trade_off(self, x: str, y: str) -> dict[str, list[Series]]:
@@ -227,11 +230,12 @@ def tables(results: Mapping[str, Any]) -> RenderableType:
         parts.append(Text(visible(group.heading), "bold"))
         for metric in (name for name in group.metrics if not name.endswith("_no_future")):
             parts += [_metric_table(group, metric), Text()]
-        if decodings := group.decoding_rows:
-            rows = [(label, [*map(figure, means.values())]) for label, means in decodings]
-            parts += [number_table("decoding", [*decodings[0][1]], rows), Text()]
-        rows = [(name, [*costs.values()]) for name, costs in group.cost_rows]
-        parts += [number_table("cost", [*group.cost_rows[0][1]], rows), Text()]
+        decodings = group.decoding_rows
+        if decodings:
+            rows = [(label, list(map(figure, means.values()))) for label, means in decodings]
+            parts += [number_table("decoding", list(decodings[0][1]), rows), Text()]
+        rows = [(name, list(costs.values())) for name, costs in group.cost_rows]
+        parts += [number_table("cost", list(group.cost_rows[0][1]), rows), Text()]
     return Group(*parts, *(Text(visible(note), "dim") for note in _notes(results)))
 
 
@@ -275,7 +279,7 @@ def _groups(results: Mapping[str, Any]) -> Iterator[RunGroup]:
 
 def _notes(results: Mapping[str, Any]) -> list[str]:
     has_future = any(
-        "against_no_future" in one for row in results["summary"] for one in row["metrics"].values()
+        "against_no_future" in metric for row in results["summary"] for metric in row["metrics"].values()
     )
     readings = [HOW_TO_READ, HOW_TO_READ_FUTURE] if has_future else [HOW_TO_READ]
     return [*results["notes"], *(text.format(baseline=results["baseline"]) for text in readings)]

@@ -88,7 +88,7 @@ def _fills_in_terminal(result: FillResult) -> RenderableType:
     table = terminal.new_table(*columns)
     for fill in result.fills:
         pieces = excerpts(fill.text, fill.offsets, TERMINAL_CONTEXT)
-        text = Text.assemble(*((visible(piece), "bold cyan" * is_fill) for piece, is_fill in pieces))
+        text = Text.assemble(*((visible(piece), "bold cyan" if is_fill else "") for piece, is_fill in pieces))
         table.add_row(f"{fill.probability:.1%}", f"{fill.logprob:.2f}", text)
     return terminal.captioned(table, _caveat(result)) if _caveat(result) else table
 
@@ -122,35 +122,35 @@ def _scores_in_terminal(result: ScoreResult) -> RenderableType:
     labels = [(visible(word.word), "") for word in result.words]
     labels += [(f"[[{visible(span.text)}]]", "bold cyan") for span in result.spans]
     columns = {
-        "start": [(str(one.start), "") for one in scored],
-        "end": [(str(one.end), "") for one in scored],
-        **{side: [terminal.heat(getattr(one, side)) for one in scored] for side in result.sides},
-        "±": [terminal.number(one.both_error, ".2f", "dim") for one in scored],
-        "entropy": [terminal.number(one.entropy, ".2f") for one in scored],
-        "rank": [terminal.number(one.rank, "d") for one in scored],
+        "start": [(str(word.start), "") for word in scored],
+        "end": [(str(word.end), "") for word in scored],
+        **{side: [terminal.heat(getattr(word, side)) for word in scored] for side in result.sides},
+        "±": [terminal.number(word.both_error, ".2f", "dim") for word in scored],
+        "entropy": [terminal.number(word.entropy, ".2f") for word in scored],
+        "rank": [terminal.number(word.rank, "d") for word in scored],
     }
     if result.both_kind != "estimate":
         del columns["±"]
-    rows = [[*cells] for cells in zip(labels, *columns.values(), strict=True)]
+    rows = [list(cells) for cells in zip(labels, *columns.values(), strict=True)]
     caption = f"bits{BOTH_NOTES[result.both_kind]}; logprob {result.logprob:.2f}"
     if result.windowed:
         caption += "; windowed: later words saw only the most recent text"
     table = terminal.LongTable(["word", *columns], rows, caption)
-    lists = [name for name in ("next", "alternatives") if any(getattr(one, name) for one in scored)]
+    lists = [name for name in ("next", "alternatives") if any(getattr(word, name) for word in scored)]
     if not lists:
         return table
     words = terminal.new_table(Column("word"), *(Column(name, overflow="fold") for name in lists))
-    for label, one in zip(labels, scored, strict=True):
-        words.add_row(Text(*label), *(Text(visible(listed(getattr(one, name)))) for name in lists))
+    for label, entry in zip(labels, scored, strict=True):
+        words.add_row(Text(*label), *(Text(visible(listed(getattr(entry, name)))) for name in lists))
     return Group(table, "", words)
 
 
 @as_html.register
 def _scores_as_html(result: ScoreResult) -> Markup:
     marked = {at for span in result.spans for at in range(span.start, span.end)}
-    scored: list[Word | Span] = [*(result.words or result.spans)]
+    scored: list[Word | Span] = list(result.words or result.spans)
     return html.render(
-        "heat_map", result, [(one, not marked.isdisjoint(range(one.start, one.end))) for one in scored]
+        "heat_map", result, [(word, not marked.isdisjoint(range(word.start, word.end))) for word in scored]
     )
 
 
@@ -163,7 +163,7 @@ def _region_in_terminal(result: RegionResult) -> RenderableType:
 @in_terminal.register
 def _generation_in_terminal(result: GenerateResult) -> RenderableType:
     facts = f"{result.tokens:,} tokens in {result.passes:,} passes"
-    facts += "; the cache was approximate" * result.approximate
+    facts += "; the cache was approximate" if result.approximate else ""
     if result.windowed:
         facts += "; windowed: the start of the text had left the window"
     return Group(Text(visible(result.text, keep="\t\n")), Text(facts, "dim"))
@@ -185,10 +185,12 @@ def _metrics_in_terminal(result: EvalResult) -> RenderableType:
             )
         elif name not in twins.values():
             error = f" ± {figure(result.standard_errors[name])}" if name in result.standard_errors else ""
-            table.add_row(name, *[""] * bool(twins), "≤ " * result.bound + figure(value) + error)
+            table.add_row(
+                name, *([""] if twins else []), ("≤ " if result.bound else "") + figure(value) + error
+            )
     unit = f"windows of up to {length:,} tokens" if (length := result.settings.get("length")) else "examples"
     return terminal.captioned(
-        table, f"{result.examples:,} {unit}" + "; a bound, ± one standard error" * result.bound
+        table, f"{result.examples:,} {unit}" + ("; a bound, ± one standard error" if result.bound else "")
     )
 
 
@@ -211,7 +213,8 @@ def _accuracy_table(result: EvalResult) -> RenderableType:
 
 def _of_drafts(result: TrainResult) -> dict[str, str]:
     last, facts = result.history[-1] if result.history else {}, {}
-    if rates := [f"{rate:.0%}" for name, rate in last.items() if name.startswith("acceptance_")]:
+    rates = [f"{rate:.0%}" for name, rate in last.items() if name.startswith("acceptance_")]
+    if rates:
         facts["drafts right"] = ", ".join(rates)
     if result.decoding:
         facts["decoding"] = (
@@ -225,7 +228,8 @@ def _of_drafts(result: TrainResult) -> dict[str, str]:
 def _training_in_terminal(result: TrainResult) -> RenderableType:
     losses = {"loss": result.loss, "validation loss": result.validation_loss}
     facts = {
-        "steps": f"{result.steps:,} in {duration(result.seconds)}" + ", stopped early" * result.stopped_early,
+        "steps": f"{result.steps:,} in {duration(result.seconds)}"
+        + (", stopped early" if result.stopped_early else ""),
         "tokens": f"{result.tokens:,}, or {result.epochs:,.2f} times the data",
         "speed": f"{result.tokens_per_second:,.0f} tokens a second, in {result.peak_memory / 1e9:.1f} GB",
         **{name: f"{loss:.3f}" for name, loss in losses.items() if loss is not None},
@@ -243,7 +247,8 @@ def _dry_run_in_terminal(result: DryRunResult) -> RenderableType:
     verdict = f"{'fits' if result.fits else 'does not fit'} in {result.device_memory / 1e9:.0f} GB"
     facts = {
         "steps": "as many as the time allows" if result.steps is None else f"{result.steps:,}",
-        "a step": f"{result.batch_size:,} rows of {result.length:,} tokens, in {result.slots_per_step:,} slots",
+        "a step": f"{result.batch_size:,} rows of {result.length:,} tokens, "
+        f"in {result.slots_per_step:,} slots",
         "learning rate": f"{result.lr:.2g}",
         "devices": f"{result.devices:,}",
         "micro-batches": f"{result.micro_batches:,} on each device",
@@ -287,19 +292,19 @@ def _annotation_in_terminal(result: AnnotateResult) -> RenderableType:
 @in_terminal.register
 def _checks_in_terminal(result: DoctorResult) -> RenderableType:
     checks = (
-        (method, ["error" if one is None else f"{one:.0e}" for one in uses.values()])
+        (method, ["error" if use is None else f"{use:.0e}" for use in uses.values()])
         for method, uses in result.differences.items()
     )
     speeds = (
-        (f"batch of {one['batch']}", [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"])
-        for one in result.speeds
-        for ours, theirs in [(one["bothways"], one["transformers"])]
+        (f"batch of {speed['batch']}", [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"])
+        for speed in result.speeds
+        for ours, theirs in [(speed["bothways"], speed["transformers"])]
     )
     verdict = result.failures or [f"Everything agrees with float32 on the CPU, within {result.tolerance:g}."]
     return Group(
         *(Text(visible(f"{name}: {value}")) for name, value in result.machine.items()),
         "",
-        terminal.number_table("largest difference", [*next(iter(result.differences.values()))], checks),
+        terminal.number_table("largest difference", list(next(iter(result.differences.values()))), checks),
         "",
         terminal.number_table("tokens a second", ["bothways", "transformers", "ratio"], speeds),
         "",

@@ -43,7 +43,7 @@ def layout_picture(description: dict[str, Any]) -> Text:
     has_targets = any(slot["predicts"] is not None for slot in slots)
 
     picture = Text(f"{description['kind']} layout: each row attends to the slots marked ■\n", "")
-    picture.append(f"slot  position  {'token':{width}}  {digits}{'  predicts' * has_targets}", "dim")
+    picture.append(f"slot  position  {'token':{width}}  {digits}{'  predicts' if has_targets else ''}", "dim")
     for row, (slot, name) in enumerate(zip(slots, names, strict=True)):
         picture.append(f"\n{row:4}  {slot['position']:8}  {set_cell_size(name, width)} ")
         for column in range(len(slots)):
@@ -54,14 +54,14 @@ def layout_picture(description: dict[str, Any]) -> Text:
 
 
 def attention_table(found: dict[str, Any]) -> RenderableType:
-    kinds = [*found["models"][0]["shares"]]
+    kinds = list(found["models"][0]["shares"])
     columns = (number_column(Text(kind, KIND_STYLES[kind])) for kind in kinds)
     table = new_table(Column(f"shares over {found['rows']:,} rows"), *columns)
     parts: list[RenderableType] = []
-    for own in found["models"]:
-        table.add_row(Text(visible(own["model"])), *(f"{share:.1%}" for share in own["shares"].values()))
-        parts.append(Text(visible(own["model"]), "bold"))
-        for line in _lines(own["tokens"]):
+    for model in found["models"]:
+        table.add_row(Text(visible(model["model"])), *(f"{share:.1%}" for share in model["shares"].values()))
+        parts.append(Text(visible(model["model"]), "bold"))
+        for line in _lines(model["tokens"]):
             bars = (BARS[round(height * (len(BARS) - 1))] * len(text) for text, _, height in line)
             parts += [
                 Text("".join(bars), "blue"),
@@ -76,16 +76,16 @@ def attention_plot(found: dict[str, Any]) -> "Figure":
 
     from bothways.report.plots import DPI, plain
 
-    panels = [_lines(own["tokens"]) for own in found["models"]]
+    panels = [_lines(figures["tokens"]) for figures in found["models"]]
     rows = max(map(len, panels))
     figure = Figure(figsize=(5.6 * len(panels), 1.1 + 0.42 * rows), dpi=DPI, layout="constrained")
-    for place, (own, lines) in enumerate(zip(found["models"], panels, strict=True), 1):
+    for place, (model, lines) in enumerate(zip(found["models"], panels, strict=True), 1):
         axes = figure.add_subplot(1, len(panels), place, xlim=(0, LINE_WIDTH), ylim=(rows, 0))
         axes.set_axis_off()
         shares = ", ".join(
-            f"{own['shares'][kind]:.0%} {kind}" for kind in ("causal", "spurious", "unrelated")
+            f"{model['shares'][kind]:.0%} {kind}" for kind in ("causal", "spurious", "unrelated")
         )
-        axes.set_title(f"{plain(own['model'][-50:])}\n{shares}", fontsize=10)
+        axes.set_title(f"{plain(model['model'][-50:])}\n{shares}", fontsize=10)
         for row, line in enumerate(lines):
             start = 0
             for text, kind, height in line:
@@ -106,7 +106,7 @@ def attention_plot(found: dict[str, Any]) -> "Figure":
                     )
                 start = end
     keys = [Line2D([], [], color=colour, linewidth=3) for colour in KIND_COLOURS.values()]
-    figure.legend(keys, [*KIND_COLOURS], loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.legend(keys, list(KIND_COLOURS), loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
 
 
@@ -115,8 +115,8 @@ def _lines(tokens: list[dict[str, Any]]) -> list[list[tuple[str, str, float]]]:
     tallest = max(token["share"] for token in tokens[1:]) or 1
     lines: list[list[tuple[str, str, float]]] = [[]]
     for token in tokens:
-        text = visible(token["text"]) + " " * (token is tokens[0])
-        if lines[-1] and sum(len(own) for own, _, _ in lines[-1]) + len(text) > LINE_WIDTH:
+        text = visible(token["text"]) + (" " if token is tokens[0] else "")
+        if lines[-1] and sum(len(series) for series, _, _ in lines[-1]) + len(text) > LINE_WIDTH:
             lines.append([])
         lines[-1].append((text, token["kind"], min(1, token["share"] / tallest)))
     return lines
@@ -130,7 +130,8 @@ def spectrum_table(found: Found) -> RenderableType:
     table = number_table("kernel", ["SNR, dB", "MLC", "effective rank"], rows)
     how = "sketched" if found["sketched"] else "exact"
     facts = f"{found['method']}; {found['passages']} passages; {found['weights']:,} weights, {how}"
-    if (change := found["metrics"].get("weight_change")) is not None:
+    change = found["metrics"].get("weight_change")
+    if change is not None:
         facts += f"; they have moved by {change:.1%}"
     facts += "".join(
         f"; {name} {value:.2f}" for name, value in found["metrics"].items() if name.endswith("_share")
@@ -144,19 +145,21 @@ def spectrum_plot(found: Found) -> "Figure":
     kernels = found["kernels"].items()
     ranks = range(1, found["passages"] + 1)
     shares = {
-        name: [(ranks, [v / own["eigenvalues"][0] for v in own["eigenvalues"]])] for name, own in kernels
+        name: [(ranks, [v / kernel["eigenvalues"][0] for v in kernel["eigenvalues"]])]
+        for name, kernel in kernels
     }
     panels = [Panel(shares, "rank", "eigenvalue, over the first", log_y=True)]
     for metric, label in (("snr", "SNR, dB"), ("mlc", "MLC")):
         lines = {
-            n: [([at["k"] for at in own["by_k"]], [at[metric] for at in own["by_k"]])] for n, own in kernels
+            n: [([at["k"] for at in kernel["by_k"]], [at[metric] for at in kernel["by_k"]])]
+            for n, kernel in kernels
         }
         panels.append(Panel(lines, "k, the size of the signal", label))
     return curves(panels)
 
 
 def perturbation_table(found: Found) -> RenderableType:
-    columns = [own[part] for own in (found, found["untrained"]) for part in ("hidden", "logits")]
+    columns = [probed[part] for probed in (found, found["untrained"]) for part in ("hidden", "logits")]
     rows = [(label, [f"{column[key]:.2f}" for column in columns]) for key, label in FITS.items()]
     table = number_table("E(r)", ["states", "logits", "untrained states", "logits"], rows)
     table.add_row("best lag", "", str(found["best_lag"]), "", str(found["untrained"]["best_lag"]))
@@ -172,8 +175,8 @@ def perturbation_plot(found: Found) -> "Figure":
     distances, models, panels = found["distances"], {"model": found, "untrained": found["untrained"]}, []
     for part, label in (("hidden", "states"), ("logits", "logits")):
         lines: dict[str, list[Line]] = {
-            name: [(distances, [size / (own[part]["effect"][0] or 1) for size in own[part]["effect"]])]
-            for name, own in models.items()
+            name: [(distances, [size / (probes[part]["effect"][0] or 1) for size in probes[part]["effect"]])]
+            for name, probes in models.items()
         }
         lines["1/r"] = [(distances, [1 / r for r in distances])]
         lines["exponential fit"] = [
@@ -181,8 +184,8 @@ def perturbation_plot(found: Found) -> "Figure":
         ]
         panels.append(Panel(lines, "distance r", f"E(r) / E(1), in {label}", log_x=True, log_y=True))
     lags = {
-        n: [([x["lag"] for x in own["lags"]], [x["correlation"] for x in own["lags"]])]
-        for n, own in models.items()
+        n: [([x["lag"] for x in probes["lags"]], [x["correlation"] for x in probes["lags"]])]
+        for n, probes in models.items()
     }
     return curves([*panels, Panel(lags, "lag", "correlation of states and logits")])
 

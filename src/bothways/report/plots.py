@@ -33,7 +33,8 @@ def loss_figure(entries: list[dict[str, Any]]) -> Figure:
     for (name, label), colour in zip(
         {"loss": "training", "validation_loss": "validation"}.items(), COLOURS, strict=False
     ):
-        if points := [(entry["step"], entry[name]) for entry in entries if name in entry]:
+        points = [(entry["step"], entry[name]) for entry in entries if name in entry]
+        if points:
             marker = "o" if len(points) < 30 else ""
             axes.plot(*zip(*points, strict=True), label=label, color=colour, marker=marker, markersize=4)
     axes.set(xlabel="step", ylabel="loss, in nats a token")
@@ -69,7 +70,7 @@ def curves(panels: Sequence[Panel], columns: int = 3) -> Figure:
                 [handles[name]] = axes.plot(xs, ys, color=_colour(names.index(name)), **style)
         axes.set(xlabel=plain(panel.x_label), ylabel=plain(panel.y_label))
         axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
-        for axis in [axes.xaxis] * panel.log_x:
+        for axis in [axes.xaxis] if panel.log_x else []:
             axis.set_major_locator(LogLocator(base=2))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_locator(NullLocator())

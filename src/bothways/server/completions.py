@@ -135,7 +135,8 @@ def stable_tail(text: str, most: int) -> str:
     earliest, latest = len(text) - most, len(text) - most * 2 // 3
     for boundary in ("\n", " ", "."):  # the last matches any character
         found = re.compile(boundary).finditer(text, earliest, latest)
-        if starts := [one.end() for one in found]:
+        starts = [fill.end() for fill in found]
+        if starts:
             return text[min(starts, key=lambda at: zlib.crc32(text[at : at + 64].encode(errors="replace"))) :]
     return text[earliest:]
 
@@ -383,7 +384,7 @@ class SamplingBody(BaseModel):
         return GenerateSettings(
             max_tokens=max(1, max_tokens),
             temperature=temperature,
-            stop=(*filter(None, stops),),
+            stop=tuple(filter(None, stops)),
             logit_bias=biases or None,
             json_schema=self._schema(),
             **given,

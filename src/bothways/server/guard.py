@@ -142,7 +142,8 @@ class Guard:
         headers, body, more = Headers(scope=scope), bytearray(), True
         problem = self._problem(scope["path"], headers)
         while problem is None and more:
-            if (message := await receive())["type"] == "http.disconnect":
+            message = await receive()
+            if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             more, problem = message.get("more_body", False), _too_large(len(body))

@@ -142,7 +142,7 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
     async def infill(body: InfillBody, client: HttpRequest) -> Response:
         """llama.cpp's infill: the best fill between a prefix and a suffix."""
         extra, settings = (
-            "".join(f"{one.text}\n" for one in body.input_extra),
+            "".join(f"{chunk.text}\n" for chunk in body.input_extra),
             body.settings(body.n_predict, 0),
         )
         cursor = Cursor.between(
@@ -153,7 +153,8 @@ def llama_routes(worker: Worker, name: str) -> APIRouter:
     @router.post("/completion")
     async def completion(body: LlamaCompletionBody, client: HttpRequest) -> Response:
         """llama.cpp's completion. A prompt in a code model's fill-in-the-middle form gets a fill."""
-        if (cursor := Cursor.in_prompt(body.prompt, body.settings(body.n_predict, TEMPERATURE))) is not None:
+        cursor = Cursor.in_prompt(body.prompt, body.settings(body.n_predict, TEMPERATURE))
+        if cursor is not None:
             return await fill(body, cursor, client)
         prompt = Prompt.read(engine, body.checked().prompt)
         events = worker.results(client, lambda send: continuing(body, prompt, send))
@@ -174,8 +175,8 @@ def _timings(stage: str, tokens: int, seconds: float) -> dict[str, float]:
 def _picked(reply: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     nested = {
         f"{key}/{inner}": value
-        for key, own in reply.items()
-        if isinstance(own, dict)
-        for inner, value in own.items()
+        for key, field in reply.items()
+        if isinstance(field, dict)
+        for inner, value in field.items()
     }
     return {path: value for path, value in (reply | nested).items() if path in paths}

@@ -68,7 +68,7 @@ class CompletionBody(OpenAIBody):
     @property
     def prompts(self) -> list[Any]:
         given = self.prompt or ""
-        return [given] if isinstance(given, str) or isinstance(given[0], int) else [*given]
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
 class ChatBody(OpenAIBody):
@@ -108,7 +108,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
         work: Callable[[Send], Request[list[Part]]],
     ) -> Response:
         """Each of the work's parts has a choice's fields, and under "tokens" how many it has."""
-        kind += ".chunk" * bool(body.stream and kind.startswith("chat"))
+        kind += ".chunk" if body.stream and kind.startswith("chat") else ""
         head = {"id": f"cmpl-{uuid4().hex}", "object": kind, "created": int(time.time()), "model": name}
 
         def whole(send: Send) -> Request[None]:
@@ -145,18 +145,21 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
         if body.suffix and not isinstance(body.prompts[0], str):
             raise BothwaysError("A suffix goes with a prompt of text", "send no tokens")
         cursors = [
-            Cursor.between(one, body.suffix, settings) if body.suffix else Cursor.in_prompt(one, settings)
-            for one in body.prompts
+            Cursor.between(prompt, body.suffix, settings)
+            if body.suffix
+            else Cursor.in_prompt(prompt, settings)
+            for prompt in body.prompts
         ]
         body.checked(is_fill=all(cursors))
-        if filled := [*filter(None, cursors)] * all(cursors):
+        filled = list(filter(None, cursors)) if all(cursors) else []
+        if filled:
             if body.logprobs is not None:
                 raise BothwaysError("A fill has no logprobs here", "use /fill")
-            given = sum(len(engine.tokenizer.encode(one.prefix + one.suffix).tokens) for one in filled)
+            given = sum(len(engine.tokenizer.encode(fill.prefix + fill.suffix).tokens) for fill in filled)
             return await respond(
                 body, client, "text_completion", given, lambda send: _fills(engine, body, filled, send)
             )
-        prompts = await asyncio.to_thread(lambda: [Prompt.read(engine, one) for one in body.prompts])
+        prompts = await asyncio.to_thread(lambda: [Prompt.read(engine, prompt) for prompt in body.prompts])
         await prepare(settings, prompts[0])
 
         def work(send: Send) -> Request[list[Part]]:
@@ -171,7 +174,7 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
         """OpenAI's chat completions, in the model's own template."""
         engine.runner.require_causal("generate")
         most = next(
-            (one for one in (body.max_completion_tokens, body.max_tokens) if one is not None),
+            (limit for limit in (body.max_completion_tokens, body.max_tokens) if limit is not None),
             limits.SERVED_TOKENS,
         )
         if not most:
@@ -181,7 +184,8 @@ def openai_routes(worker: Worker, name: str) -> APIRouter:
         if body.tool_choice == "none":
             body.tools = None
         messages = [
-            one | {"role": "system"} if one.get("role") == "developer" else one for one in body.messages
+            message | {"role": "system"} if message.get("role") == "developer" else message
+            for message in body.messages
         ]
         conversation = read_conversation(read_messages(messages), dict(body))
         if len(str(conversation)) > 2 * limits.SERVED_CHARACTERS:
@@ -223,7 +227,7 @@ def _fills(engine: LLM, body: CompletionBody, cursors: list[Cursor], send: Send)
     parts: list[Part] = []
     for prompt, choices in zip(body.prompts, found, strict=True):
         for choice in choices:
-            part = _part(len(parts), choice, text=prompt * bool(body.echo) + choice.text)
+            part = _part(len(parts), choice, text=prompt + choice.text if body.echo else choice.text)
             parts.append(part | {"tokens": len(choice.tokens)})
             if body.stream:
                 send(part)
@@ -239,7 +243,8 @@ def _completion(
     index: int,
     send: Send,
 ) -> Request[Part]:
-    echo, choice = prompt.text * bool(body.echo), Choice("", "length", [])
+    echo = prompt.text if body.echo else ""
+    choice = Choice("", "length", [])
     stream = Stream((lambda new: send(_part(index, None, text=new))) if body.stream else None, echo)
     if body.logprobs is not None and body.echo:  # first, so that the prompt runs only once
         given = yield from scored_tokens(
@@ -250,10 +255,10 @@ def _completion(
     stream(choice.text)
     logprobs = None
     if body.logprobs is not None:
-        own = yield from _scored(engine, prompt, choice, body.logprobs)
-        unscored = [prompt.encoded.first] * bool(body.echo and prompt.is_tokenised)
+        generated = yield from _scored(engine, prompt, choice, body.logprobs)
+        unscored = [prompt.encoded.first] if body.echo and prompt.is_tokenised else []
         logprobs = _logprobs(
-            engine, unscored, [*(given if body.echo else []), *own], len(prompt.text) - len(echo)
+            engine, unscored, [*(given if body.echo else []), *generated], len(prompt.text) - len(echo)
         )
     if body.stream:
         send(_part(index, choice, text="", logprobs=logprobs))
@@ -276,14 +281,18 @@ def _answer(
     choice, logprobs = (yield from continuation(engine, prompt, settings, body.seed_of(index), stream)), None
 
     def entry(token: int, logprob: float) -> Part:
-        return {"token": _spelled(engine, token), "logprob": logprob, "bytes": [*token_bytes(engine, token)]}
+        return {
+            "token": _spelled(engine, token),
+            "logprob": logprob,
+            "bytes": list(token_bytes(engine, token)),
+        }
 
     if body.logprobs:
         scored = yield from _scored(engine, prompt, replace(choice, end=None), body.top_logprobs or 0)
         content = [
-            entry(one.token, one.logprob)
-            | {"top_logprobs": [entry(*other) for other in one.likeliest.items()]}
-            for one in scored
+            entry(token.token, token.logprob)
+            | {"top_logprobs": [entry(*other) for other in token.likeliest.items()]}
+            for token in scored
         ]
         logprobs = {"content": content}
     message: Part = {"role": "assistant", "content": choice.text}
@@ -315,28 +324,29 @@ def _scored(engine: LLM, prompt: Prompt, choice: Choice, count: int) -> Request[
 
 
 def _logprobs(engine: LLM, unscored: list[int], scored: list[ScoredToken], offset: int) -> Part:
-    tokens, nothing = [*unscored, *(one.token for one in scored)], [None] * len(unscored)
+    tokens, nothing = [*unscored, *(token.token for token in scored)], [None] * len(unscored)
     # A character begins at any byte that does not continue one.
     sizes = (sum(byte & 0xC0 != 0x80 for byte in token_bytes(engine, token)) for token in tokens)
     likeliest = (
         {
             _spelled(engine, token): logprob
-            for token, logprob in (one.likeliest | {one.token: one.logprob}).items()
+            for token, logprob in (entry.likeliest | {entry.token: entry.logprob}).items()
         }
-        for one in scored
+        for entry in scored
     )
     return {
         "tokens": [_spelled(engine, token) for token in tokens],
-        "token_logprobs": [*nothing, *(one.logprob for one in scored)],
+        "token_logprobs": [*nothing, *(token.logprob for token in scored)],
         "top_logprobs": [*nothing, *likeliest],
-        "text_offset": [*accumulate(sizes, initial=offset)][:-1],
+        "text_offset": list(accumulate(sizes, initial=offset))[:-1],
     }
 
 
 def _spelled(engine: LLM, token: int) -> str:
     """Part of a character is written as OpenAI writes it, so that no two tokens look alike."""
     try:
-        return (piece := token_bytes(engine, token)).decode()
+        piece = token_bytes(engine, token)
+        return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 

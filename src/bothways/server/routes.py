@@ -189,7 +189,9 @@ def command_routes(worker: Worker) -> APIRouter:
         def work(send: Send) -> Request[None]:
             result = yield from next(score_requests(engine, [parsed], settings))
             regions = (
-                {"regions": [one.to_dict() for one in result.regions(body.regions)]} if body.regions else {}
+                {"regions": [region.to_dict() for region in result.regions(body.regions)]}
+                if body.regions
+                else {}
             )
             send(result.to_dict() | regions)
 

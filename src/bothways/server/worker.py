@@ -102,7 +102,8 @@ class Worker:
         engine, running = self.engine, dict[Job, Handle[None]]()
         while True:
             while not running or not self._changed.empty():
-                if (job := self._changed.get()) is None:
+                job = self._changed.get()
+                if job is None:
                     for handle in running.values():
                         engine.abort(handle)
                     engine.scheduler.fair_shares = None

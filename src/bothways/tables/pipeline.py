@@ -220,7 +220,8 @@ class OutputFile:
         if self.path.exists():
             finished.chmod(self.path.stat().st_mode)
             if tally.failures:
-                _move(self.path, kept := _unused(self.path, "previous"))
+                kept = _unused(self.path, "previous")
+                _move(self.path, kept)
                 say(f"The earlier output is kept as {kept}.")
         _move(finished, self.path)
         _remove(self._working)
@@ -264,10 +265,10 @@ class Tally(Writer):
 def output_format(path: Path, formats: Mapping[str, str] = OUTPUT_FORMATS) -> str:
     kind = formats.get(extension(path.name))
     if kind is None:
-        own = ".txt, .diff, " if ".diff" in formats else ""
+        text_formats = ".txt, .diff, " if ".diff" in formats else ""
         raise BothwaysError(
             f"Cannot tell a format from {path}",
-            f"end its name with {own}.jsonl, .csv, .tsv, .xlsx, .parquet or .html",
+            f"end its name with {text_formats}.jsonl, .csv, .tsv, .xlsx, .parquet or .html",
         )
     if kind in PACKERS and path.suffix.lower() == ".gz":
         raise BothwaysError(f"A .{kind} file is compressed already", "drop .gz from its name")
@@ -276,7 +277,9 @@ def output_format(path: Path, formats: Mapping[str, str] = OUTPUT_FORMATS) -> st
 
 def _json_records(text: str) -> EarlierOutput:
     records = [json.loads(line) for line in text.split("\n")[:-1]]
-    return EarlierOutput(text, [one["input"] for one in records], sum("error" in one for one in records))
+    return EarlierOutput(
+        text, [record["input"] for record in records], sum("error" in record for record in records)
+    )
 
 
 def _csv_records(text: str, kind: str) -> EarlierOutput:
@@ -284,15 +287,16 @@ def _csv_records(text: str, kind: str) -> EarlierOutput:
     stream = io.StringIO(text, newline="")
     reader = csv_reader(stream, DELIMITERS[kind])
     header = [name[1:] if inert(name[1:]) == name else name for name in next(reader, [])]
-    if header and not {"item", "input", "error"} <= {*header}:
+    if header and not {"item", "input", "error"} <= set(header):
         raise ValueError
     whole = (
         (dict(zip(header, cells, strict=True)), stream.tell()) for cells in reader if cells[len(header) - 1 :]
     )
     records = [
-        [*lines][-1] for _, lines in groupby(whole, lambda one: (one[0]["item"], one[0].get("column")))
+        list(lines)[-1] for _, lines in groupby(whole, lambda pair: (pair[0]["item"], pair[0].get("column")))
     ]
-    if not (records := records[:-1]):
+    records = records[:-1]
+    if not records:
         return EarlierOutput()
     failures = sum(bool(line["error"]) for line, _ in records)
     return EarlierOutput(text[: records[-1][1]], [line["input"] for line, _ in records], failures, header)
@@ -367,7 +371,8 @@ class Pipeline:
             engine = self.load()
             writers = [] if writer_for is None else [writer_for(table)]
             if file is not None:
-                file.require_same(fingerprint := _with_model(fingerprint, engine, file.can_resume))
+                fingerprint = _with_model(fingerprint, engine, file.can_resume)
+                file.require_same(fingerprint)
                 writers.append(stack.enter_context(file.writing(self.task, table, fingerprint, self.warn)))
             if self._done:
                 self.reporter.say(f"Resuming after {self._done:,} finished rows.")
@@ -400,7 +405,8 @@ class Pipeline:
         """The items that are left, once the others are known to be those of the earlier run."""
         done, checked, begun = len(file.earlier.inputs), 0, []
         while checked < done:
-            if (item := next(items, None)) is None:
+            item = next(items, None)
+            if item is None:
                 raise file.mismatch("has more rows than the input")
             for record in self.task.records(item, BothwaysError("")):
                 if record.place < done:
@@ -440,5 +446,7 @@ class Pipeline:
 def _with_model(fingerprint: Fingerprint, engine: "LLM", reads_weights: bool) -> Fingerprint:
     engines = [engine] if engine.proposer is None else [engine, engine.proposer]
     used = {"dtype": engine.precision, "window": engine.window, "a proposer": engine.proposer is not None}
-    models = [(one.name, model_contents(str(one.origin)) if reads_weights else None) for one in engines]
+    models = [
+        (engine.name, model_contents(str(engine.origin)) if reads_weights else None) for engine in engines
+    ]
     return replace(fingerprint, settings={**fingerprint.settings, **used}, models=models)

@@ -45,7 +45,8 @@ def open_table(given: Input, columns: Sequence[str]) -> Iterator[Table]:
         yield Table(frame_rows(given, columns), len(given))
     else:
         with open_rows(given) as source:
-            if (first := next(source.rows, None)) is None:
+            first = next(source.rows, None)
+            if first is None:
                 raise BothwaysError("The input has a header and no rows", "add some")
             is_single = source.format == "text" and not given.by_line
             count = 1 if is_single else _counted(given)
@@ -70,7 +71,8 @@ def batches(rows: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[
             size = 0
             for row in rows:
                 arrived.put(row)
-                if (size := size + characters(row)) > BATCH_CHARACTERS:
+                size = size + characters(row)
+                if size > BATCH_CHARACTERS:
                     arrived.join()
                     size = 0
             arrived.put(None)

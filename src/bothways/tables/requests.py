@@ -105,7 +105,7 @@ class TableTask(ABC):
     @property
     def headings(self) -> list[str]:
         """Our own columns in long format."""
-        return ["item", "input", *self._headings(), *["column"] * (len(self.columns) > 1)]
+        return ["item", "input", *self._headings(), *(["column"] if len(self.columns) > 1 else [])]
 
     @abstractmethod
     def _headings(self) -> list[str]: ...
@@ -149,7 +149,7 @@ class TableTask(ABC):
 
     def _record(self, item: Item, place: int, row: Row, outcome: Outcome) -> Record:
         column = item.column
-        names = {find_column(one, row.fields) for one in self.columns}
+        names = {find_column(column, row.fields) for column in self.columns}
         texts = {name: cell for name, cell in row.fields.items() if name in names and isinstance(cell, str)}
         others = {name: cell for name, cell in row.fields.items() if name not in texts}
         text = texts.get(find_column(column, texts) or column, row.raw)
@@ -247,7 +247,8 @@ class GenerateTable(TableTask):
     def records(self, item: Item, outcome: Outcome) -> list[Record]:
         """A conversation stays beside the result, and its last message is the `input`."""
         [record], [row] = super().records(item, outcome), item.rows
-        if isinstance(read := attempt(self.read, item), Conversation) and read.last_text != record.input:
+        read = attempt(self.read, item)
+        if isinstance(read, Conversation) and read.last_text != record.input:
             return [replace(record, row=row, input=read.last_text)]
         return [record]
 
@@ -365,7 +366,7 @@ class GroupedScoreTable(ScoreTable):
             groups.setdefault(self._key(row), {})[index] = row
         width = len(self.columns)
         return [
-            Item((*members.values(),), column, tuple(width * index + offset for index in indices))
+            Item(tuple(members.values()), column, tuple(width * index + offset for index in indices))
             for number, members in enumerate(groups.values())
             for indices in [members if self.by_row else [number]]
             for offset, column in enumerate(self.columns)
@@ -397,7 +398,10 @@ class GroupedScoreTable(ScoreTable):
         if not isinstance(outcome, ScoreResult):
             return records
         regions = outcome.regions([self._region(row, item.column) for row in item.rows])
-        return [replace(one, input=own.input, outcome=own) for one, own in zip(records, regions, strict=True)]
+        return [
+            replace(record, input=found_regions.input, outcome=found_regions)
+            for record, found_regions in zip(records, regions, strict=True)
+        ]
 
     def _key(self, row: Row) -> tuple[str, ...]:
         """A row that belongs to no known text would leave a hole in one of them, so it stops them all."""
@@ -424,12 +428,12 @@ def score_table(
     columns: tuple[str, ...], settings: ScoreSettings, table: ScoreColumns, formats: Collection[str]
 ) -> ScoreTable:
     """`formats` are those of the output. A table or a page for reading shows a text of several rows whole."""
-    is_long = {*formats} <= LONG_FORMATS
+    is_long = set(formats) <= LONG_FORMATS
     if table.per == "text" and (settings.next or settings.alternatives) and is_long:
         raise BothwaysError("--per text has no line for a word", "drop --next and --alternatives")
     if not table.group_by:
         return ScoreTable(columns, settings, table, is_long)
-    by_row = table.per == "word" and not {*formats} <= {"table", "html"}
+    by_row = table.per == "word" and not set(formats) <= {"table", "html"}
     return GroupedScoreTable(columns, settings, table, is_long, by_row)
 
 

@@ -52,12 +52,12 @@ class Writer(ABC):
 class JsonWriter(Writer):
     def write(self, record: Record) -> None:
         if isinstance(record.outcome, BothwaysError):
-            own = {"input": record.input, "row": record.row.number, "error": str(record.outcome)}
+            failure = {"input": record.input, "row": record.row.number, "error": str(record.outcome)}
         else:
-            own = record.outcome.to_dict()
-        own |= record.column_field
+            failure = record.outcome.to_dict()
+        failure |= record.column_field
         # A result must never look like a failure, so "error" is ours even where it is absent.
-        self.stream.write(json_line(own | renamed(record.row.fields, {*own, "error"})))
+        self.stream.write(json_line(failure | renamed(record.row.fields, {*failure, "error"})))
 
 
 class CsvWriter(Writer):
@@ -72,7 +72,7 @@ class CsvWriter(Writer):
         """
         super().__init__(stream)
         self._csv, self._task, self._is_shown = csv.writer(stream, delimiter=delimiter), task, stream.isatty()
-        self._own, self._header = [*task.headings, *["other_fields"] * is_ragged], header
+        self._headings, self._header = [*task.headings, *(["other_fields"] if is_ragged else [])], header
         self._held: list[Record] = []  # unreadable rows at the top, which do not show the columns
 
     def write(self, record: Record) -> None:
@@ -86,10 +86,14 @@ class CsvWriter(Writer):
 
     def _release(self) -> None:
         if self._held and not self._header:
-            self._header = [self._own[0], *renamed(self._held[-1].row.fields, self._own), *self._own[1:]]
+            self._header = [
+                self._headings[0],
+                *renamed(self._held[-1].row.fields, self._headings),
+                *self._headings[1:],
+            ]
             self._csv.writerow(map(self._cell, self._header))
         for record in self._held:
-            theirs = renamed(record.row.fields, self._own)
+            theirs = renamed(record.row.fields, self._headings)
             late = {name: value for name, value in theirs.items() if name not in self._header}
             theirs.setdefault("other_fields", late or None)
             for line in self._task.lines(record):

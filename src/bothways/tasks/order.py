@@ -74,7 +74,8 @@ SMALL = World(
 
 
 def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Problem]:
-    if (count := count or COUNTS[split]) > MOST[split]:
+    count = count or COUNTS[split]
+    if count > MOST[split]:
         raise BothwaysError(
             f"task:order has only {MOST[split]:,} different {split} problems", "ask for fewer"
         )
@@ -83,17 +84,18 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
     rng, seen = Random(f"order:{split}"), set[str]()
     while len(seen) < count:
         values = {name: rng.randint(0, world.largest) for name in world.sources}
-        if split_of(identity := str(values)) == split and identity not in seen:
+        identity = str(values)
+        if split_of(identity) == split and identity not in seen:
             seen.add(identity)
             yield _problem(world, values, steps)
 
 
 def ordered(world: World, order: str) -> list[str]:
-    names = [*world.rules]
+    names = list(world.rules)
 
     def depth_first(name: str) -> list[str]:
         return (
-            [*(one for source in world.rules[name][1:] for one in depth_first(source)), name]
+            [*(node for source in world.rules[name][1:] for node in depth_first(source)), name]
             if name in names
             else []
         )
@@ -103,7 +105,7 @@ def ordered(world: World, order: str) -> list[str]:
         "reverse": names[::-1],
         "local-reverse": [name for at in range(0, len(names), 2) for name in names[at : at + 2][::-1]],
         "output-first": [TARGET, *names[:-1]],
-        "depth-first": [*dict.fromkeys(depth_first(TARGET))],
+        "depth-first": list(dict.fromkeys(depth_first(TARGET))),
         "none": [],
     }.get(order, Random(order).sample(names, len(names)))
 

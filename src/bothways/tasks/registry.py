@@ -58,9 +58,11 @@ class TaskData:
 
     @classmethod
     def parse(cls, text: str) -> "TaskData":
-        if (parts := FORM.fullmatch(text)) is None:
+        parts = FORM.fullmatch(text)
+        if parts is None:
             raise BothwaysError(f"Cannot read {text}", "write it like task:stg or task:sudoku:200@validation")
-        if (name := parts["name"]) not in TASKS:
+        name = parts["name"]
+        if name not in TASKS:
             raise BothwaysError(
                 f"There is no generator {name!r}{suggest(name, TASKS)}", f"use {', '.join(TASKS)}"
             )
@@ -68,12 +70,13 @@ class TaskData:
         counts = [int(word) for word in given if re.fullmatch(r"\d{1,9}", word)]
         words = [word for word in given if not re.fullmatch(r"\d{1,9}", word)]
         known = [word for choices in sets for word in choices]
-        if (word := next((word for word in words if word not in known), None)) is not None:
+        word = next((word for word in words if word not in known), None)
+        if word is not None:
             raise BothwaysError(
                 f"{name} has no option {word!r}{suggest(word, known)}",
                 f"use {', '.join([*known, 'a count'])}",
             )
-        if len(counts) > 1 or any(len({*words} & {*choices}) > 1 for choices in sets):
+        if len(counts) > 1 or any(len(set(words) & set(choices)) > 1 for choices in sets):
             raise BothwaysError(f"{text} has options that exclude each other", "keep one of them")
         count = in_range("The number of problems", counts[0], 1, limits.EXAMPLES) if counts else None
         return cls(TASKS[name], count, tuple(words), parts["split"])
@@ -87,7 +90,7 @@ class TaskData:
         return f"{TASK_PREFIX}{':'.join([self.task.name, *self.options])}@{split}"
 
     def problems(self, split: str) -> Iterator[Problem]:
-        return self.task.generate(self.split or split, self.count, {*self.options})
+        return self.task.generate(self.split or split, self.count, set(self.options))
 
 
 def task_of(data: str) -> ProblemSet | None:

@@ -45,7 +45,7 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
             continue
         builder, count = GraphBuilder(), count - 1
         builder.write("Patient:")
-        for name in rng.sample([*fields], len(fields)):
+        for name in rng.sample(list(fields), len(fields)):
             builder.write(f" {name}=")
             # The concept is the value. With the name in it, attention could rest there and learn nothing.
             builder.write(str(fields[name]), name)
@@ -54,7 +54,7 @@ def problems(split: str, count: int | None, options: Set[str]) -> Iterator[Probl
         builder.write(" ")
         builder.write(answer, "Risk")
         yield Problem(
-            prompt, f" {answer}", answer, builder.graph([(name, "Risk") for name in causes], [*spurious])
+            prompt, f" {answer}", answer, builder.graph([(name, "Risk") for name in causes], list(spurious))
         )
 
 

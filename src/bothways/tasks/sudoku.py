@@ -116,7 +116,7 @@ def _causes(puzzle: str, grid: str, cell: int, design: str) -> list[int]:
 def score(puzzles: list[str], answers: list[str]) -> dict[str, float]:
     """`cells` counts blanks, against the nearest valid solution. The unseen_ twins need such puzzles."""
     scores = [_score_one(puzzle, answer) for puzzle, answer in zip(puzzles, answers, strict=True)]
-    unseen = [one for puzzle, one in zip(puzzles, scores, strict=True) if is_unseen(puzzle)]
+    unseen = [score for puzzle, score in zip(puzzles, scores, strict=True) if is_unseen(puzzle)]
     metrics: dict[str, float] = {}
     for prefix, some in (("", scores), ("unseen_", unseen)):
         if some:

@@ -24,7 +24,9 @@ def save_checkpoint(train_step: TrainStep, run: RunFolder, state: TrainState) ->
     """Every rank must call this."""
     world, is_adapter = train_step.world, train_step.settings.is_adapter
     if is_adapter:
-        weights = {name: world.gathered(one).cpu() for name, one in train_step.model_parameters.items()}
+        weights = {
+            name: world.gathered(parameter).cpu() for name, parameter in train_step.model_parameters.items()
+        }
     else:
         weights = train_step.model.state_dict(keep_vars=True)
     moments = {
@@ -42,21 +44,23 @@ def save_checkpoint(train_step: TrainStep, run: RunFolder, state: TrainState) ->
         if world.is_sharded:
             if not is_adapter:
                 once = {
-                    id(one): name for name, one in reversed(weights.items())
+                    id(tensor): name for name, tensor in reversed(weights.items())
                 }  # tied weights have two names
                 write_shards({name: weights[name].detach() for name in once.values()}, folder / WEIGHT_SHARDS)
             write_shards(
-                {name: one for name, one in moments.items() if is_shard(one)}, folder / OPTIMIZER_SHARDS
+                {name: moment for name, moment in moments.items() if is_shard(moment)},
+                folder / OPTIMIZER_SHARDS,
             )
             files = sorted(folder.glob("*/*"))[world.rank :: world.size]
-            own = {file.relative_to(folder).as_posix(): storage.checksum(file) for file in files}
-            checksums.update(pair for some in world.all_gather(own) for pair in some.items())
+            written = {file.relative_to(folder).as_posix(): storage.checksum(file) for file in files}
+            checksums.update(pair for some in world.all_gather(written) for pair in some.items())
 
         def finish() -> None:
             with unfinished:
                 _write_whole(train_step, weights, folder)
                 save_file(
-                    {name: one for name, one in moments.items() if not is_shard(one)}, folder / OPTIMIZER
+                    {name: moment for name, moment in moments.items() if not is_shard(moment)},
+                    folder / OPTIMIZER,
                 )
 
         world.on_rank_zero(finish)
@@ -74,8 +78,9 @@ def _write_whole(train_step: TrainStep, weights: dict[str, Tensor], folder: Path
         with quiet():
             for part in (model.config, model.generation_config) if train_step.world.is_sharded else (model,):
                 part.save_pretrained(folder)
-    if own := train_step.objective.modules.state_dict():
-        save_file(own, folder / TERMS)
+    of_terms = train_step.objective.modules.state_dict()
+    if of_terms:
+        save_file(of_terms, folder / TERMS)
 
 
 def restore_optimizer(train_step: TrainStep, folder: Path) -> None:
@@ -83,7 +88,8 @@ def restore_optimizer(train_step: TrainStep, folder: Path) -> None:
 
     def state_for(entry: str, is_count: bool) -> Tensor:
         name, key = entry.rsplit("/", 1)
-        if (parameter := train_step.parameters.get(name)) is None:
+        parameter = train_step.parameters.get(name)
+        if parameter is None:
             raise BothwaysError(
                 f"{folder} has a weight, {name}, that the model lacks", "use the versions in run.json"
             )
@@ -93,11 +99,13 @@ def restore_optimizer(train_step: TrainStep, folder: Path) -> None:
 
     to_divide = {}
     for entry, value in load_file(folder / OPTIMIZER).items():
-        if is_shard(state := state_for(entry, is_count=not value.ndim)):
+        state = state_for(entry, is_count=not value.ndim)
+        if is_shard(state):
             to_divide[entry] = state
         else:
             state.copy_(value)
     if to_divide:
         read_into(to_divide, folder)
-    if (shards := folder / OPTIMIZER_SHARDS).is_dir():
+    shards = folder / OPTIMIZER_SHARDS
+    if shards.is_dir():
         read_into({entry: state_for(entry, is_count=False) for entry in stored_tensors(shards)}, shards)

@@ -74,7 +74,8 @@ class Distributed:
                 outcome = [action()]
             except (BothwaysError, OSError) as error:
                 outcome = [error]
-        if isinstance(result := broadcast_object_list(outcome)[0], Exception):
+        result = broadcast_object_list(outcome)[0]
+        if isinstance(result, Exception):
             raise result
         return cast(T, result)
 

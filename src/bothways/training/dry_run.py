@@ -46,11 +46,18 @@ from bothways.model.support import check_layout_support
 from bothways.model.tokenizer import Tokenizer
 from bothways.report.terminal import Reporter
 from bothways.results import DryRunResult
-from bothways.training.step import USABLE_SHARE, fit_by_estimate, fit_by_trying, trial_rows
 from bothways.training.job import ModelFacts, TrainJob, text_of
 from bothways.training.rows import RowLoader, lay_out, tokenise
 from bothways.training.setup import check_starting_point, learned_tokenizer, room_needed
-from bothways.training.step import MOMENT_BYTES, batch_of, checkpoint_activations
+from bothways.training.step import (
+    MOMENT_BYTES,
+    USABLE_SHARE,
+    batch_of,
+    checkpoint_activations,
+    fit_by_estimate,
+    fit_by_trying,
+    trial_rows,
+)
 from bothways.training.trainer import Budget
 
 USUAL_GPU_BYTES = 80e9
@@ -93,10 +100,10 @@ class PeakMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._known.update(
-            one.untyped_storage() for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)
+            leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)
         )
         result = operation(*args, **kwargs or {})
-        for storage in (one.untyped_storage() for one in tree_leaves(result) if isinstance(one, Tensor)):
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
             if storage not in self._known:
                 self._known.add(storage)
                 self._add(storage.nbytes())
@@ -134,7 +141,8 @@ class FakeTraining:
         settings, (config, hf_tokenizer, record) = job.settings, described
         self._machine, self._settings = machine, settings
         self._shards = machine.devices if settings.fsdp else 1
-        text = (config := deepcopy(config)).get_text_config(decoder=True)
+        config = deepcopy(config)
+        text = config.get_text_config(decoder=True)
         if depth != text.num_hidden_layers:
             if vars(text).get("layer_types"):
                 text.layer_types = text.layer_types[:depth]
@@ -166,7 +174,8 @@ class FakeTraining:
         rows = trial_rows(tokens, length, self.method, self.blank)
         if self._machine.is_gpu:
             rows = [
-                [(example, [*map(_with_full_attention, layouts)]) for example, layouts in row] for row in rows
+                [(example, list(map(_with_full_attention, layouts))) for example, layouts in row]
+                for row in rows
             ]
         batch = batch_of(rows, self._runner, self.blank)
         counts, dtype = [term.count(batch) for term in self._objective.terms], self._machine.dtype
@@ -182,7 +191,7 @@ class FakeTraining:
         """The bytes on each device that do not depend on the micro-batch."""
         layers, size = decoder_layers(self._model), self._machine.dtype.itemsize
         (frozen, trained), (frozen_layer, trained_layer) = _counts(self._model), _counts(layers[0])
-        own = _counts(self._objective.modules)[1]
+        of_terms = _counts(self._objective.modules)[1]
         saved = _counts(layers)[0] * (size - FOUR_BIT_BYTES) * (self._settings.tuning == "qlora")
         is_replicated = (
             self._machine.devices > self._shards and self.method.is_one_graph
@@ -191,8 +200,8 @@ class FakeTraining:
         frozen_outer, trained_outer = frozen - _counts(layers)[0], trained - _counts(layers)[1]
         gathered = size * (frozen_outer + trained_outer + 3 * (frozen_layer + trained_layer))
         gathered += (size + 4) * (trained_outer + trained_layer)
-        own_share = trained / self._shards + own
-        terms_buffers = sum(one.nbytes for one in self._objective.modules.buffers())
+        own_share = trained / self._shards + of_terms
+        terms_buffers = sum(buffer.nbytes for buffer in self._objective.modules.buffers())
         return {
             "weights": (size * frozen - saved) / self._shards + 4 * own_share + terms_buffers,
             "gradients": 4 * own_share * (1 + is_replicated),
@@ -220,13 +229,15 @@ def _make_fake(modules: nn.Module) -> None:
             fake.grad = torch.empty_like(fake) if real.requires_grad else None
     for module in modules.modules():
         for tensors in (module._parameters, module._buffers):
-            tensors.update({name: fakes[id(one)] for name, one in tensors.items() if one is not None})  # type: ignore[misc]
+            tensors.update(
+                {name: fakes[id(tensor)] for name, tensor in tensors.items() if tensor is not None}
+            )  # type: ignore[misc]
 
 
 def _counts(module: nn.Module) -> tuple[int, int]:
     """Of the weights that are frozen, and of those that are trained."""
-    trained = sum(one.numel() for one in module.parameters() if one.requires_grad)
-    return sum(one.numel() for one in module.parameters()) - trained, trained
+    trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    return sum(parameter.numel() for parameter in module.parameters()) - trained, trained
 
 
 @with_gradients()
@@ -256,12 +267,12 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
         return int(first + (depth - 1) * max(0.0, measure(deeper) - first))
 
     steps, slots = _steps_and_slots(settings, method, shallow, reporter, job.may_cut)
-    resident = {part: at_full_depth(lambda one: one.resident()[part]) for part in shallow.resident()}  # noqa: B023
+    resident = {part: at_full_depth(lambda memory: memory.resident()[part]) for part in shallow.resident()}  # noqa: B023
 
     @cache
     def trial(tokens: int, checkpointing: bool) -> int:
         with _needing_no_values():
-            used = at_full_depth(lambda one: one.activations(tokens, settings.length, checkpointing))
+            used = at_full_depth(lambda memory: memory.activations(tokens, settings.length, checkpointing))
         return sum(resident.values()) + used
 
     rows, room = math.ceil(settings.batch_size / machine.devices), USABLE_SHARE * machine.memory

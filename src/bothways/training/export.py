@@ -30,7 +30,8 @@ CPU = torch.device("cpu")
 
 
 def export_run(named: Path, out: Path, settings: ExportSettings) -> Path:
-    if (run := RunFolder.holding(named)) is None:
+    run = RunFolder.holding(named)
+    if run is None:
         raise BothwaysError(f"{named} is not a run folder", "name one that `bothways train` wrote")
     if storage.contents(out) or any(path.name != storage.UNFINISHED for path in out.glob(".*")):
         raise BothwaysError(f"{out} is not empty", "name a new or empty --out")
@@ -69,7 +70,7 @@ def _write_merged(checkpoint: Checkpoint, record: RunRecord, settings: ExportSet
         end_of_turn = Chat(
             Tokenizer(loaded.tokenizer, model.config.get_text_config(decoder=True))
         ).end_of_turn
-        model.generation_config.eos_token_id = [*dict.fromkeys([*ends, end_of_turn])]
+        model.generation_config.eos_token_id = list(dict.fromkeys([*ends, end_of_turn]))
     model.to(choose_dtype(settings.dtype, CPU)).save_pretrained(folder)
 
 
@@ -81,7 +82,7 @@ def _write_adapter(checkpoint: Checkpoint, record: RunRecord, settings: ExportSe
         raise BothwaysError(
             f"The adapter's base is {run.record().find_base(run.path)}, which others lack",
             "say with --base where they can find it"
-            + ", or drop --adapter" * (not record.adapts_only_copies),
+            + (", or drop --adapter" if not record.adapts_only_copies else ""),
         )
     base = attempt(load_description, settings.base or str(record.base))
     if isinstance(base, tuple) and base[0].get_text_config(decoder=True).vocab_size < record.embedding_rows:
@@ -90,7 +91,9 @@ def _write_adapter(checkpoint: Checkpoint, record: RunRecord, settings: ExportSe
         )
     dtype, weights = choose_dtype(settings.dtype, CPU), load_file(checkpoint.path / ADAPTER_WEIGHTS)
     save_file(
-        {name: one.to(dtype) for name, one in weights.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"}
+        {name: tensor.to(dtype) for name, tensor in weights.items()},
+        folder / ADAPTER_WEIGHTS,
+        {"format": "pt"},
     )
     place = {
         "base_model_name_or_path": split_attention(str(record.base))[0],
@@ -111,7 +114,8 @@ def _shareable(record: RunRecord, base: str | None) -> RunRecord:
     settings = dict(record.settings)
     settings |= {name: public(settings.get(name)) for name in ("model", "chat_template")}
     settings |= {
-        name: [one for one in settings[name] if public(one) != LOCAL] for name in ("data", "validation")
+        name: [source for source in settings[name] if public(source) != LOCAL]
+        for name in ("data", "validation")
     }
     name = base or public(record.base)
     revision = record.base_revision if name == record.base else None
@@ -120,9 +124,9 @@ def _shareable(record: RunRecord, base: str | None) -> RunRecord:
 
 def _card(checkpoint: Checkpoint, record: RunRecord, settings: ExportSettings, name: str) -> str:
     method, state = method_from_record(record.method), checkpoint.state()
-    logged = [one for one in RunFolder(checkpoint.run_path).metrics() if one["step"] == state.step]
+    logged = [line for line in RunFolder(checkpoint.run_path).metrics() if line["step"] == state.step]
     base = None if record.base in (None, LOCAL) else split_attention(str(record.base))[0]
-    sets = [found["name"] for one in record.settings["data"] if (found := DATASET_NAME.fullmatch(one))]
+    sets = [found["name"] for name in record.settings["data"] if (found := DATASET_NAME.fullmatch(name))]
     adapter_library = "bothways" if record.adapts_only_copies else "peft"
     metadata = ModelCardData(
         library_name=adapter_library if settings.adapter else "transformers",
@@ -152,7 +156,9 @@ def _card(checkpoint: Checkpoint, record: RunRecord, settings: ExportSettings, n
         "data": record.settings["data"],
         "steps": state.step,
         "tokens": state.tokens,
-        "losses": {key: one[key] for one in logged for key in ("loss", "validation_loss") if key in one},
+        "losses": {
+            key: entry[key] for entry in logged for key in ("loss", "validation_loss") if key in entry
+        },
         "settings": {key: value for key, value in record.method["settings"].items() if value is not None}
         | chosen,
         "versions": record.versions,

@@ -165,7 +165,8 @@ def _without_nones(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refuse_unknown_settings(kind: "type[Method]", given: Mapping[str, Any]) -> None:
     shared, of_method = TrainSettings.names(), kind.setting_names()
-    if clashes := set(of_method) & set(shared):
+    clashes = set(of_method) & set(shared)
+    if clashes:
         raise BothwaysError(f"The method's setting {clashes.pop()!r} is also one of training's", "rename it")
     takes = ", ".join(of_method) or "none of its own"
     refuse_unknown(
@@ -308,7 +309,7 @@ def _kind(method: "str | Method") -> "type[Method]":
 
 def overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A new budget replaces the old one, whatever their units, and a pretrained model its vocabulary."""
-    dropped = [*BUDGETS] if any(changes.get(name) is not None for name in BUDGETS) else []
+    dropped = list(BUDGETS) if any(changes.get(name) is not None for name in BUDGETS) else []
     if str(changes.get("model", "tiny")) not in FRESH_RATES:
         dropped.append("vocabulary_size")
     return {name: value for name, value in values.items() if name not in dropped} | dict(changes)
@@ -350,9 +351,9 @@ def absolute_name(name: Name) -> Name:
     return cast(Name, str(path.resolve() if checkpoint is None else checkpoint.absolute_path))
 
 
-def _fingerprint(method: str, own: Mapping[str, Any], settings: TrainSettings) -> Fingerprint:
+def _fingerprint(method: str, method_settings: Mapping[str, Any], settings: TrainSettings) -> Fingerprint:
     shared = {name: value for name, value in settings if name not in ADJUSTABLE}
-    return Fingerprint({"method": method, **own, **shared})
+    return Fingerprint({"method": method, **method_settings, **shared})
 
 
 def _refuse_deleting_inputs(run: RunFolder, settings: TrainSettings, recipe: str | Path | None) -> None:
@@ -363,9 +364,11 @@ def _refuse_deleting_inputs(run: RunFolder, settings: TrainSettings, recipe: str
         )
     inputs = [Path(name).expanduser() for name in (settings.chat_template, recipe) if name]
     for name in (*settings.data, *settings.validation):
-        if isinstance(source := attempt(source_of, name), Source):
+        source = attempt(source_of, name)
+        if isinstance(source, Source):
             inputs += source.files()
-    if (file := next(filter(run.owns, inputs), None)) is not None:
+    file = next(filter(run.owns, inputs), None)
+    if file is not None:
         raise BothwaysError(
             f"A new run in {run.path} would delete {file}, which it is to read",
             "copy that file elsewhere, or name another --out",
@@ -386,8 +389,9 @@ def monitors(settings: TrainSettings) -> list[Evaluation]:
             options["chat_template_kwargs"] = None
         data = settings.data
         if task != "spectrum":
-            own = held_out(str(data[0]), "validation")
-            if not (data := settings.validation or ((own,) if own else ())):
+            default = held_out(str(data[0]), "validation")
+            data = settings.validation or ((default,) if default else ())
+            if not data:
                 raise BothwaysError(f"Monitoring {task} needs held-out data", "name it with --validation")
             options.pop("part", None)
         evaluations.append(prepare_evaluation(task, data, settings.monitor_limit, **options))
@@ -404,7 +408,8 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
         values = underscored(tomllib.loads(FENCE_AROUND_RECIPE.sub("", text)))
     except (ValueError, RecursionError) as error:
         raise BothwaysError(f"{path} is not valid TOML: {first_line(error)}", "correct that line") from None
-    if (version := validated("format", values.pop("format", 1), int)) > RECIPE_FORMAT:
+    version = validated("format", values.pop("format", 1), int)
+    if version > RECIPE_FORMAT:
         raise BothwaysError(
             f"{path} has format {version}, and this bothways reads up to {RECIPE_FORMAT}", "upgrade bothways"
         )

@@ -20,7 +20,7 @@ SCALE = 2  # alpha over rank
 
 
 def with_adapter(model: Any, settings: TrainSettings, mask_token: int | None) -> Any:
-    layers = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)]
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     for target in settings.target_modules:  # peft is content if any one of them matches
         if target != ALL and not any(f".{name}".endswith(f".{target}") for name in layers):
             names = dict.fromkeys(name.rpartition(".")[2] for name in layers)
@@ -34,12 +34,13 @@ def with_adapter(model: Any, settings: TrainSettings, mask_token: int | None) ->
             raise BothwaysError(
                 f"An adapter on {target} would have no effect on text", "drop it, or use --tuning full"
             )
+    targets = list(settings.target_modules) or [ALL]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.lora_alpha or SCALE * settings.rank,
         lora_dropout=settings.lora_dropout,
-        target_modules=ALL if ALL in (targets := [*settings.target_modules] or [ALL]) else targets,
+        target_modules=ALL if ALL in targets else targets,
         exclude_modules=excluded or None,
         trainable_token_indices=None if mask_token is None else [mask_token],
     )

@@ -82,7 +82,8 @@ class MetricsLogger:
     def plot(self) -> None:
         from bothways.report.plots import loss_figure
 
-        if entries := self._run.metrics():
+        entries = self._run.metrics()
+        if entries:
             loss_figure(entries).savefig(self._run.path / "loss.png")
 
     def close(self) -> None:
@@ -114,7 +115,8 @@ class Monitor:
         self._evaluations = monitors(setup.settings)
         if self._evaluations and world.is_sharded:
             empty = {
-                name: torch.empty_like(one, device="meta") for name, one in setup.model.named_parameters()
+                name: torch.empty_like(parameter, device="meta")
+                for name, parameter in setup.model.named_parameters()
             }
             self._skeleton = _copy_with(setup.model, empty)
 
@@ -123,14 +125,14 @@ class Monitor:
         world, model = self._world, self._setup.model
         if not world.is_sharded:
             return world.on_rank_zero(lambda: self._measured(model, objective))
-        gathered = ((name, world.gathered(one)) for name, one in model.named_parameters())
-        weights = {name: one for name, one in gathered if world.rank == 0}
+        gathered = ((name, world.gathered(parameter)) for name, parameter in model.named_parameters())
+        weights = {name: tensor for name, tensor in gathered if world.rank == 0}
 
         def on_a_copy() -> dict[str, float]:
             whole = _copy_with(self._skeleton, weights).to(world.device)
-            own = Objective(objective.method, ModelRunner(whole))
-            own.modules.load_state_dict(objective.modules.state_dict())
-            return self._measured(whole, own)
+            unsharded = Objective(objective.method, ModelRunner(whole))
+            unsharded.modules.load_state_dict(objective.modules.state_dict())
+            return self._measured(whole, unsharded)
 
         return world.on_rank_zero(on_a_copy)
 
@@ -139,11 +141,12 @@ class Monitor:
         engine = LLM.from_runner(ModelRunner(model), self._setup.tokenizer, None, self._run.record())
         engine.origin, engine.objective = self._run.path, objective
         measured = (evaluation.measure(engine, Reporter(quiet=True)) for evaluation in self._evaluations)
-        return {name: value for one in measured for name, value in one.metrics.items()}
+        return {name: value for figures in measured for name, value in figures.metrics.items()}
 
 
 def _copy_with(model: Any, weights: dict[str, torch.Tensor]) -> Any:
     replaced = {
-        id(one): nn.Parameter(weights[name], one.requires_grad) for name, one in model.named_parameters()
+        id(parameter): nn.Parameter(weights[name], parameter.requires_grad)
+        for name, parameter in model.named_parameters()
     }
     return deepcopy(model, replaced)

@@ -101,7 +101,8 @@ def tokenise(
     )
 
     def write(name: str, pieces: Iterable[Tokenised], counts: Totals, most: int | None = None) -> int:
-        (store := RowStore(folder / name)).write(packed_rows(pieces, settings.length), counts, most)
+        store = RowStore(folder / name)
+        store.write(packed_rows(pieces, settings.length), counts, most)
         return len(store)
 
     def write_source(number: int, source: Corpus, share: Fraction) -> dict[str, int]:
@@ -123,7 +124,7 @@ def tokenise(
 
     parts = [corpus.of_source(name) for name in settings.data] if settings.data_weights else [corpus]
     with reporter.progress(lambda: ("tokens read", totals.tokens, settings.corpus_tokens)):
-        sources = [*map(write_source, itertools.count(), parts, _shares(settings))]
+        sources = list(map(write_source, itertools.count(), parts, _shares(settings)))
     if totals.tokens < FEWEST_TOKENS:
         cause = (
             f"{corpus.name} is too small: it gives {totals.tokens} tokens, and training needs {FEWEST_TOKENS}"
@@ -132,8 +133,8 @@ def tokenise(
     if method.needs_graphs and not totals.graphs:
         raise corpus.no_graphs()
     if settings.validation:
-        own = replace(corpus.of_source(*settings.validation, part="all"), split="validation")
-        write("validation", reader.pieces(own.passages()), held_out, settings.corpus_tokens)
+        validation = replace(corpus.of_source(*settings.validation, part="all"), split="validation")
+        write("validation", reader.pieces(validation.passages()), held_out, settings.corpus_tokens)
     if (settings.chat_template or settings.chat_template_kwargs) and not reader.conversations:
         raise BothwaysError(
             f"{corpus.name} has no conversations for the chat template", "add --chat if it has prompts"
@@ -166,7 +167,8 @@ def interleaved(count: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     """Which source gives the row with this count, and how many it gave before. Each is evenly spaced."""
     for source, share in enumerate(shares):
         rate = share / sum(shares[source:])
-        if (before := math.floor(count * rate)) < math.floor((count + 1) * rate):
+        before = math.floor(count * rate)
+        if before < math.floor((count + 1) * rate):
             break
         count -= before
     return source, before
@@ -205,13 +207,15 @@ class SourceRows:
 
     def training(self, count: int, seed: int) -> list[Chunk]:
         """Each epoch is a new shuffle."""
-        epoch, index = divmod(count, size := self.rows - self.held_out_rows)
+        size = self.rows - self.held_out_rows
+        epoch, index = divmod(count, size)
         return self.store.read(
             [self._spread(self.held_out_rows + shuffled_index(index, size, f"{seed}:{epoch}"))]
         )[0]
 
     def validation(self, most: int) -> list[list[Chunk]]:
-        if count := len(self.separate):
+        count = len(self.separate)
+        if count:
             return self.separate.read(
                 shuffled_index(at, count, "validation") for at in range(min(count, most))
             )
@@ -240,8 +244,8 @@ class RowLoader:
         seed, counts = self._settings.seed, (step * self._settings.batch_size + place for place in places)
         drawn = ((count, *interleaved(count, self._shares)) for count in counts)
         return [
-            TrainingRow(self._sources[source].training(own, seed), f"{seed}:{count}")
-            for count, source, own in drawn
+            TrainingRow(self._sources[source].training(source_rows, seed), f"{seed}:{count}")
+            for count, source, source_rows in drawn
         ]
 
     def validation(self) -> list[TrainingRow]:
@@ -272,7 +276,7 @@ def lay_out(rows: Sequence[TrainingRow], method: Method, blank: Example) -> list
             example = example_of(chunk, blank)
             yield example, method.layouts(example, rng)
 
-    return [[*examples(row)] for row in rows]
+    return [list(examples(row)) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -314,7 +318,8 @@ class StepDataset(Dataset[bytes]):
 
     def __getitem__(self, step: int) -> bytes:
         """One message, since shared memory for each small tensor would cost more than building it."""
-        _ArrayPickler(message := io.BytesIO()).dump(attempt(self._built, step))
+        message = io.BytesIO()
+        _ArrayPickler(message).dump(attempt(self._built, step))
         return message.getvalue()
 
     def _built(self, step: int) -> list[LaidOutRow]:

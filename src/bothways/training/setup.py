@@ -77,7 +77,8 @@ def start_run(job: TrainJob, world: Distributed, reporter: Reporter) -> Training
     vars(model.config).pop(EXPORT_MARK, None)
     hf_tokenizer.chat_template = template or hf_tokenizer.chat_template
     mask = prepare_model(loaded, method)
-    if (notice := attention_change(method, loaded.record)) is not None:
+    notice = attention_change(method, loaded.record)
+    if notice is not None:
         reporter.say(notice)
     runner = ModelRunner(model)
     tokenizer = Tokenizer(hf_tokenizer, runner.config, model.generation_config)
@@ -196,7 +197,11 @@ def _require_same_data(
         if now.change_from(before) is None:
             continue
         passages = chain(corpus.passages(), held_out.passages())
-        rows = ((one.row.fields, one.conversation is not None) for one in passages if one.row is not None)
+        rows = (
+            (passage.row.fields, passage.conversation is not None)
+            for passage in passages
+            if passage.row is not None
+        )
         if migrations.was_read_differently(record.corpus, rows):
             reporter.say(
                 f"An earlier release read this data differently, so {run} goes on with today's tokens."
@@ -226,7 +231,7 @@ def _origin(model: Any, saved: str) -> str:
     folder = local_copy(name := absolute_name(model.name_or_path))[0] if model.name_or_path else None
     if folder is None or Checkpoint.at(folder) or weights_checksum(str(folder)) != weights_checksum(saved):
         return LOADED_MODEL
-    configs = (AutoConfig.from_pretrained(one, trust_remote_code=False) for one in (folder, saved))
+    configs = (AutoConfig.from_pretrained(path, trust_remote_code=False) for path in (folder, saved))
     theirs, ours = (config.to_dict() | {"_name_or_path": ""} for config in configs)
     return name if theirs == ours else LOADED_MODEL
 
@@ -291,7 +296,8 @@ def _saved(job: TrainJob) -> str:
     """A caller's model is trained as a copy that went through the disk, and so exactly as any folder is."""
     if job.loaded is None:
         raise BothwaysError(f"{LOADED_MODEL} stands for a model that was passed in Python", "pass it again")
-    storage.discard(copy := job.run.path / LOADED_COPY)
+    copy = job.run.path / LOADED_COPY
+    storage.discard(copy)
     with storage.whole_folder(copy) as folder, quiet():
         for part in job.loaded:
             part.save_pretrained(folder)

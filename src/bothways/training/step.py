@@ -89,10 +89,10 @@ def trial_rows(tokens: int, length: int, method: Method, blank: Example) -> list
     """Made-up rows, as large as the method's usually get. Half of each is an effect in its concept graph."""
     size = min(tokens, length)
     graph = Graph([(0, TRIAL_PROMPT), (size // 2, size)], [(0, 1)]) if method.needs_graphs else None
-    token = next(one for one in range(4) if one not in (blank.mask, blank.eos))
+    token = next(place for place in range(4) if place not in (blank.mask, blank.eos))
     example = replace(blank, tokens=[token] * size, prompt=TRIAL_PROMPT, graph=graph)
     draws = (method.layouts(example, Random(seed)) for seed in range(DRAWS))
-    largest = max(draws, key=lambda layouts: sum(len(one) + len(one.slots) / 4 for one in layouts))
+    largest = max(draws, key=lambda layouts: sum(len(layout) + len(layout.slots) / 4 for layout in layouts))
     return [[(example, largest)]] * (tokens // size)
 
 
@@ -153,11 +153,11 @@ class TrainStep:
             runner.forward = world.replicate(model)
 
         self.model_parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        own = dict(self.objective.modules.named_parameters(TERMS_PREFIX))
-        self.parameters = self.model_parameters | own
-        self._averaged_by_hand = [
-            *(own if method.is_one_graph or world.is_sharded else self.parameters).values()
-        ]
+        of_terms = dict(self.objective.modules.named_parameters(TERMS_PREFIX))
+        self.parameters = self.model_parameters | of_terms
+        self._averaged_by_hand = list(
+            (of_terms if method.is_one_graph or world.is_sharded else self.parameters).values()
+        )
         # One kernel cannot take both shards and whole tensors.
         self._kinds = [
             alike
@@ -211,7 +211,7 @@ class TrainStep:
         """The metrics of each of those steps. This waits for the device."""
         metrics = []
         for step, (*shares, norm) in zip(
-            steps, torch.stack([one.values for one in steps]).tolist(), strict=True
+            steps, torch.stack([step.values for step in steps]).tolist(), strict=True
         ):
             loss, values = self._summed(shares, step.progress)
             logged = [term.name for term in self.objective.terms if not term.is_held_out_measure]
@@ -284,7 +284,7 @@ class TrainStep:
         norms = (
             nn.utils.get_total_norm([p.grad for p in alike if p.grad is not None]) for alike in self._kinds
         )
-        norm: Tensor = torch.stack([self.world.gathered(one).to(self.world.device) for one in norms]).norm()
+        norm: Tensor = torch.stack([self.world.gathered(norm).to(self.world.device) for norm in norms]).norm()
         for alike in self._kinds if self.settings.clip else ():
             nn.utils.clip_grads_with_norm_(alike, self.settings.clip, norm)
         return norm

@@ -155,7 +155,7 @@ class Trainer:
         self.logger = MetricsLogger(run)
         self._validation = rows.validation()
         self._monitor, self._callbacks = monitor, callbacks
-        self._is_called_off = False
+        self._is_cancelled = False
         self._callback_error: BaseException | None = None
         self._arithmetic = ArithmeticCount(train_step.runner)
         self._peak_rate = self.world.size * matmul_rate(self.world.device, self.world.dtype)
@@ -188,7 +188,7 @@ class Trainer:
         return (
             self.budget.is_spent(self.state)
             or self.budget.is_out_of_patience(self.state)
-            or self._is_called_off
+            or self._is_cancelled
         )
 
     def _check_watched_metric(self) -> None:
@@ -255,7 +255,7 @@ class Trainer:
         )
         own_tokens = sum(len(example.tokens) for row in rows for example, _ in row)
         own_operations = sum(
-            self._arithmetic.of(one) for row in rows for _, layouts in row for one in layouts
+            self._arithmetic.of(layout) for row in rows for _, layouts in row for layout in layouts
         )
         tokens, operations = self.world.all_reduce([own_tokens, own_operations])
         state.step, state.tokens = state.step + 1, state.tokens + int(tokens)
@@ -310,12 +310,12 @@ class Trainer:
             stops = any(plain(answer) is True for answer in answers)
         except (Exception, SystemExit) as error:
             stops, self._callback_error = True, error
-        self._is_called_off = self.world.all_reduce([stops])[0] > 0
+        self._is_cancelled = self.world.all_reduce([stops])[0] > 0
 
     def _evaluate(self, rows: list[TrainingRow]) -> dict[str, float]:
         world, train_step = self.world, self.train_step
-        own = lay_out(rows[world.rank :: world.size], train_step.method, train_step.blank)
-        measured = train_step.evaluate(own, len(rows))
+        local = lay_out(rows[world.rank :: world.size], train_step.method, train_step.blank)
+        measured = train_step.evaluate(local, len(rows))
         self._require_finite(measured[VALIDATION_LOSS], self.state.step)
         return measured
 
@@ -464,6 +464,6 @@ def _train_step(setup: TrainingSetup, world: Distributed, reporter: Reporter) ->
         train_step = TrainStep(setup.model, setup.method, setup.settings, world, setup.blank, setup.tokenizer)
         train_step.fit_to_memory()
     if world.device.type == "cuda":
-        recomputed = ", with activation checkpointing" * train_step.is_checkpointed
+        recomputed = ", with activation checkpointing" if train_step.is_checkpointed else ""
         reporter.say(f"Micro-batches in a step on each GPU: {train_step.micro_batches}{recomputed}.")
     return train_step
