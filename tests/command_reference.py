@@ -1,5 +1,6 @@
 """docs/commands.md, from the command line's own definitions. Run this file to rewrite it."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import typer
@@ -41,29 +42,35 @@ def spellings(parameter):
     return [*parameter.opts, *parameter.secondary_opts] if is_flag else [parameter.name.upper()]
 
 
-def table(command):
-    yield from ["| | |", "|---|---|"] * bool(command.params)
-    for parameter in command.params:
-        names = ", ".join(f"`{name}`" for name in spellings(parameter))
-        words = (parameter.help or "").replace("|", r"\|").replace("<", r"\<").replace("___", "`___`")
-        if parameter.required:
-            words += " Required."
-        elif parameter.default is not None and parameter.default is not False:
-            words += f" Default: {parameter.default}."
-        yield f"| {names} | {words} |"
+def entry(parameter):
+    names = ", ".join(f"`{name}`" for name in spellings(parameter))
+    words = (parameter.help or "").replace("<", r"\<").replace("___", "`___`")
+    if parameter.required:
+        words += " Required."
+    elif parameter.default is not None and parameter.default is not False:
+        words += f" Default: {parameter.default}."
+    return f"- {names}: {words.strip()}"
 
 
 def page():
     lines = [
         "# Commands",
         "",
-        "These two options go before the name of the command. "
-        "[Files](files.md#when-something-fails) has the exit statuses.",
+        "A flag that several commands share is described under the first. These two go before the command:",
         "",
-        *table(ROOT),
+        *map(entry, ROOT.params),
     ]
+    described_under = {}
     for name, command in commands():
-        lines += ["", f"## `{name}`", "", f"{command.help} [Guide]({GUIDES[name]}).", "", *table(command)]
+        lines += ["", f"## `{name}`", "", f"{command.help} [Guide]({GUIDES[name]}).", ""]
+        shared = defaultdict(list)
+        for parameter in command.params:
+            first = described_under.setdefault(entry(parameter), name)
+            if first == name:
+                lines.append(entry(parameter))
+            else:
+                shared[first].append(f"`{spellings(parameter)[0]}`")
+        lines += [f"- As in `{first}`: {', '.join(flags)}." for first, flags in shared.items()]
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
 
 
