@@ -1,7 +1,6 @@
 """Every method with every use. The table in docs/methods.md is what each pair is held to."""
 
 import json
-import math
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,11 @@ import bothways
 from bothways.methods.registry import built_in_methods
 
 TEXT, PROMPT, ORDER = "The dog barked.", "The dog", "task:order:small:none:1@test"
+SAME_IF_CAUSAL = {
+    "perplexity": "perplexity",
+    "conditionals": "unconditional",
+    "decoding": "decoded_perplexity",
+}
 
 
 def documented():
@@ -67,7 +71,7 @@ def check_fill(run, lm, cell, **unused):
 def check_score(run, lm, cell, **unused):
     scored = lm.score("The [[dog]] barked.", spans_only=True, effort=1)
     assert scored.both_kind == cell.strip("`")
-    assert 0 <= scored.spans[0].both < math.inf
+    assert (scored.spans[0].both_error is None) == (scored.both_kind == "given_length")
     assert scored.logprob == pytest.approx(lm.score(TEXT, left_only=True).logprob, abs=1e-3)
 
 
@@ -90,7 +94,10 @@ def check_eval(run, lm, cell, story, tmp_path):
         task: bothways.evaluate(task, lm, data=story, limit=10 if task == "spectrum" else 1, length=16)
         for task in ("perplexity", "conditionals", "decoding", "spectrum")
     }
-    assert all(math.isfinite(value) for one in results.values() for value in one.metrics.values())
+    if lm._engine.method.stays_causal:
+        figures = [results[task].metrics[name] for task, name in SAME_IF_CAUSAL.items()]
+        assert figures == pytest.approx([figures[0]] * 3, rel=1e-3)
+    assert 1 < results["spectrum"].metrics["effective_rank"] <= 10
     assert results["perplexity"].bound == (cell == "a bound")
 
     text = "The ___{dog|cat|cow|owl|mug|moon|mat} barked."

@@ -27,7 +27,8 @@ class Operations(TorchDispatchMode):
         with self:
             if (result := operation.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
-        self.counts[operation.overloadpacket.__name__] += 1
+        if not operation.is_view:  # which launches no kernel
+            self.counts[operation.overloadpacket.__name__] += 1
         return operation(*args, **kwargs or {})
 
 
@@ -65,7 +66,7 @@ def test_a_batch_takes_about_as_many_operations_as_in_transformers():
     with Operations() as theirs:
         model.generate(**given, min_new_tokens=16, max_new_tokens=16, do_sample=False)
     with Operations() as one:
-        lm.generate(rows[0], max_tokens=16)
+        lm.generate(rows[0], max_tokens=16, draft_slots=0)
     with Operations() as ours:
         assert {result.tokens for result in lm.generate_many(rows, max_tokens=16)} == {16}
     assert ours.counts.total() <= theirs.counts.total()

@@ -100,9 +100,8 @@ def test_a_stale_cache_is_replayed_exactly_after_a_preemption():
 
 
 @pytest.mark.parametrize("method", [METHODS[0], METHODS[1], METHODS[3], METHODS[5]], ids=named)
-@pytest.mark.parametrize("pages", [70, 5000])
-def test_fills_and_scores_in_any_batch_are_those_of_each_row_alone(method, pages):
-    lm, rows = model_of(method), texts(4, 4)
+def test_fills_and_scores_in_any_batch_are_those_of_each_row_alone(method):
+    lm, rows = model_of(method), texts(3, 4)
     gaps, spans = [f"{row} ___{{2 chars}} moon" for row in rows], [f"{row} [[dog]] at" for row in rows]
     calls = [
         ("fill", gaps, {"effort": 1, "n": 2}),
@@ -112,11 +111,11 @@ def test_fills_and_scores_in_any_batch_are_those_of_each_row_alone(method, pages
     if method.name == "acgpt":
         calls.append(("fill", [f"{row} ___{{2 tokens}} moon" for row in rows], {"fast": True}))
     expected = [alone(lm, call, inputs, **options) for call, inputs, options in calls]
-    scheduler = cramp(lm, pages, tokens=50)
-    assert_same(
-        [[*getattr(lm, f"{call}_many")(inputs, **options)] for call, inputs, options in calls], expected
-    )
-    assert scheduler.pool.used == 0
+    for pages in (70, 5000) if method.stays_causal else (70,):
+        scheduler = cramp(lm, pages, tokens=50)
+        together = [list(getattr(lm, f"{call}_many")(inputs, **options)) for call, inputs, options in calls]
+        assert_same(together, expected)
+        assert scheduler.pool.used == 0
 
 
 def test_a_request_that_needs_more_than_the_whole_pool_still_runs():

@@ -23,7 +23,7 @@ batch_size = 2
 corpus_tokens = 500
 [eval]
 limit = 2
-[methods.base]
+[methods.causal]
 [methods."<i>ours$_$"]
 method = "acgpt"
 [size.full.sweeps]
@@ -112,7 +112,8 @@ def test_finished_runs_are_grouped_by_seed_and_unfairness_is_said(trained, folde
         ("stock", 1),
     ]
     assert (fair.notes, fair.baseline) == ([], fair.summary[1]["name"])
-    assert fair.summary[0]["metrics"]["unconditional"]["change"]["low"] is not None
+    change = fair.summary[0]["metrics"]["unconditional"]["change"]
+    assert change["low"] < change["mean"] < change["high"]
 
     unfair = bothways.compare(
         [runs[0], trained("causal", steps=1, seed=77)], out=tmp_path / "unfair", **options

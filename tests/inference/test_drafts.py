@@ -1,5 +1,7 @@
 """Drafts change the number of forward passes, and nothing else."""
 
+from copy import deepcopy
+
 import pytest
 from engines import pass_sizes
 from families import tiny_model
@@ -8,7 +10,7 @@ from tiny_tokenizers import byte_level
 import bothways
 from bothways.config import DEFAULT_MODEL
 from bothways.engine.scheduler import Acceptance
-from bothways.inference.drafts import Drafter, Node, PromptLookup
+from bothways.inference.drafts import Drafter, DraftNode, PromptLookup
 
 FUNCTION = """def total(items):
     result = 0
@@ -44,7 +46,7 @@ def drafter_with(guesses, masks=3, attention="causal", acceptance=None):
     drafter = Drafter(
         bothways.CausalSampler(masks=masks, mask_attention=attention), acceptance or Acceptance()
     )
-    drafter.leave_at(Node((), 1.0, guesses=guesses))
+    drafter.leave_at(DraftNode((), 1.0, guesses=guesses))
     return drafter
 
 
@@ -140,7 +142,7 @@ def test_drafts_survive_a_pool_that_preempts_them(drafter, storyteller):
 
 
 def test_an_accepted_draft_does_not_run_again(tiny):
-    lm = bothways.load(tiny.model, tiny.tokenizer)
+    lm = bothways.load(deepcopy(tiny.model), tiny.tokenizer)
     sizes = pass_sizes(lm._engine)
     result = lm.generate("ab ba a b", draft_slots=1, max_tokens=60, logit_bias={"0": -100})
     assert (result.passes < 60, max(sizes[-result.passes + 1 :])) == (True, 2)

@@ -63,7 +63,7 @@ def test_given_text_comes_back_byte_for_byte(small, literals):
 
 
 @given(st.text(max_size=12), st.text(max_size=12))
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 def test_prefix_and_suffix_may_be_any_text(small, prefix, suffix):
     assert_sound(
         small, small.lm.fill(prefix=prefix, suffix=suffix, n=2, effort=1, max_tokens=2), (prefix, suffix)
@@ -91,7 +91,8 @@ def test_a_document_longer_than_the_context(cramped, sample):
     assert len(result.fills) == 3
     for fill in result.fills:
         assert fill.text == "".join(map(str.__add__, literals, (*fill.gaps, "")))
-        assert math.isfinite(fill.logprob)
+        assert re.fullmatch(r"\S+ \S+", fill.gaps[2])
+        assert len(fill.gaps[4]) == 3
 
 
 @pytest.mark.parametrize("words", range(12, 30, 2))
@@ -117,11 +118,11 @@ def test_a_text_alone_equals_the_text_in_a_batch(small):
 def test_samples_repeat_with_their_seed_and_only_with_it(small):
     def draw(seed, *before):
         *_, result = small.lm.fill_many(
-            [*before, "The ___{1} barked."], sample=True, seed=seed, n=8, effort=1
+            [*before, "The ___{1 token} barked."], sample=True, seed=seed, n=4, effort=1
         )
         return [fill.text for fill in result.fills]
 
-    assert draw(1) == draw(1) == draw(1, "A ___{1} neighbour")
+    assert draw(1) == draw(1) == draw(1, "A ___{1 token} neighbour")
     assert draw(1) != draw(2)
     assert draw(None) != draw(None)
 

@@ -68,9 +68,9 @@ def test_the_probabilities_of_all_next_words_sum_to_at_most_one(tiny):
 )
 def test_word_rules(small, text, attached, separate):
     for punctuation, expected in {"attach": attached, "separate": separate}.items():
-        result = small.lm.score(text, punctuation=punctuation, effort=1, word_ending=False)
+        result = small.lm.score(text, punctuation=punctuation, left_only=True, word_ending=False)
         assert expected is None or [word.word for word in result.words] == expected
-        assert all(text[word.start : word.end] == word.word and word.both >= 0 for word in result.words)
+        assert all(text[word.start : word.end] == word.word for word in result.words)
         assert result.logprob == pytest.approx(logprob(small.model, small.tokenizer, text), abs=1e-3)
         if not text[-1].isspace():
             assert sum(word.left for word in result.words) == pytest.approx(

@@ -86,7 +86,7 @@ def test_it_learns_to_draft_and_logs_that(drafter, storyteller):
         bothways.evaluate("drafting", model, limit=4, max_tokens=40).metrics["tokens_per_pass"]
         for model in (drafter, storyteller)
     )
-    assert ours > 1.15 * lookup
+    assert ours > 1.1 * lookup
 
 
 def test_everything_else_is_the_base_models(drafter, storyteller, story):

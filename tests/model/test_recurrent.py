@@ -107,7 +107,7 @@ def test_a_prefix_goes_through_the_mixers_once_and_few_states_are_kept():
     engine, length = lm._engine, len(byte_level().encode(TEXT))
     engine.owns_model = True  # so that the pool outlives a call
     projection = engine.runner.mixers[0].in_proj
-    assert rows_through(projection, lambda: lm.generate(TEXT, max_tokens=20)) <= length + 20
+    assert rows_through(projection, lambda: lm.generate(TEXT, max_tokens=20, draft_slots=0)) <= length + 20
     assert len(engine.scheduler.pool.states) == 1
     choice = "A " + TEXT + " ___{the|a|cat|dog|moon|mat|her|it} slept."
     assert rows_through(projection, lambda: lm.fill(choice)) < length + 80

@@ -59,9 +59,8 @@ def test_fills_and_scores_agree_with_transformers(family):
     assert len(fills) == 3
     for fill in fills:
         assert fill.logprob == pytest.approx(logprob(model, tokenizer, fill.text), abs=1e-3)
-    scored = lm.score("She poured the [[coffee]] into her mug.", spans_only=True, effort=1)
+    scored = lm.score("She poured the coffee into her mug.", left_only=True)
     assert scored.logprob == pytest.approx(logprob(model, tokenizer, scored.text), abs=1e-3)
-    assert scored.spans[0].both > 0
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -148,7 +148,7 @@ def test_the_device_is_read_only_on_a_logged_step(method, folder, tmp_path, monk
 
 def test_the_log_has_the_speed_the_share_of_peak_and_the_memory(trained):
     [entry] = logged(trained("acgpt", tuning="full"))
-    assert entry["tokens_per_second"] > 0
+    assert entry["tokens_per_second"] >= 0.99 * entry["tokens"] / entry["seconds"]
     assert 0 < entry["mfu"] < 1
     assert entry["peak_memory"] > 1e7
 

@@ -55,7 +55,7 @@ class Recipe(Settings):
 
     def check(self) -> None:
         if not self.methods or not all(isinstance(table, dict) for table in self.methods.values()):
-            raise BothwaysError("The recipe has no methods", "give each a table, such as [methods.base]")
+            raise BothwaysError("The recipe has no methods", "give each a table, such as [methods.causal]")
         if not self.data:
             raise BothwaysError("The recipe names no data", "give some with --data")
         if len(self.test_data) not in (0, 1, len(self.data)):

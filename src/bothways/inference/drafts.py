@@ -29,17 +29,17 @@ Cost = Callable[[int, bool], float]
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class DraftNode:
     path: tuple[int, ...]  # the drafts down to its own; the root is the text's last token, and has none
     chance: float  # that all of those are right
-    parent: "Node | None" = None
-    children: dict[int, "Node"] = field(default_factory=dict)
+    parent: "DraftNode | None" = None
+    children: dict[int, "DraftNode"] = field(default_factory=dict)
     masks: int = 0
     # What the pass gave: the base model's next token, and each mask's tokens and chances.
     draws: list[list[float]] = field(default_factory=list)
     guesses: list[list[float]] = field(default_factory=list)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["DraftNode"]:
         """Depth first, and the likeliest child first."""
         yield self
         for child in self.children.values():
@@ -47,7 +47,7 @@ class Node:
 
 
 # A node, and how many masks it has once this has been added to the tree. With none, it is the node itself.
-Addition = tuple[Node, int]
+Addition = tuple[DraftNode, int]
 
 
 class Drafter:
@@ -59,9 +59,9 @@ class Drafter:
         self._checked = 0  # how many guesses of the same masks the text has already met
         self._speed = 1.0  # tokens in the time of a plain pass, lately
 
-    def tree_of(self, tokens: list[int], room: int, slots: int) -> Node:
+    def tree_of(self, tokens: list[int], room: int, slots: int) -> DraftNode:
         """The best tree of that many slots. Nothing in it lies more than `room` places past the text."""
-        root = Node((), 1.0)
+        root = DraftNode((), 1.0)
         nodes = self._likeliest_nodes(root, tokens, room, slots, LEAST_CHANCE)
         additions = self._ranked(root, nodes, room, self._mask_worths())
         sizes = accumulate(map(self._slots_of, additions))
@@ -69,12 +69,12 @@ class Drafter:
             root, [addition for addition, size in zip(additions, sizes, strict=True) if size <= slots]
         )
 
-    def fastest_tree(self, tokens: list[int], room: int, sizes: Sequence[int], cost: Cost) -> Node:
+    def fastest_tree(self, tokens: list[int], room: int, sizes: Sequence[int], cost: Cost) -> DraftNode:
         """The tree that gains most tokens, less those that its time would give otherwise.
 
         It may be the root alone.
         """
-        root, worths = Node((), 1.0), self._mask_worths()
+        root, worths = DraftNode((), 1.0), self._mask_worths()
         price = max(LEAST_CHANCE, self._speed * (cost(4, False) - 1) / 3 / 2)
         nodes = self._likeliest_nodes(root, tokens, room, sizes[-1] - 1, price)
         plans = [[(node, 0) for node in nodes]]
@@ -94,13 +94,13 @@ class Drafter:
         self._speed = max(1.0, self._speed + SMOOTHING * (best_speed - self._speed))
         return _grown(root, best)
 
-    def slots(self, root: Node, mask: int) -> tuple[list[TreeSlot], list[tuple[Node, int]]]:
+    def slots(self, root: DraftNode, mask: int) -> tuple[list[TreeSlot], list[tuple[DraftNode, int]]]:
         """The tree below the root, and each slot's node and its number among that node's masks, or 0."""
         slots: list[TreeSlot] = []
-        owners: list[tuple[Node, int]] = []
+        owners: list[tuple[DraftNode, int]] = []
         attention = self._sampler.mask_attention
 
-        def add_below(node: Node) -> None:
+        def add_below(node: DraftNode) -> None:
             for token, child in node.children.items():
                 at = len(slots)
                 slots.append(TreeSlot(token, len(child.path), at, at + 1))
@@ -128,24 +128,24 @@ class Drafter:
             if tokens[-1] not in guess:
                 self._guesses = []
 
-    def leave_at(self, node: Node) -> None:
+    def leave_at(self, node: DraftNode) -> None:
         """The text has left the tree at this node, whose masks know what may follow."""
         self._guesses = [dict(zip(map(int, found[::2]), found[1::2], strict=True)) for found in node.guesses]
         self._checked = 0
 
     def _likeliest_nodes(
-        self, root: Node, tokens: list[int], room: int, most: int, least: float
-    ) -> list[Node]:
+        self, root: DraftNode, tokens: list[int], room: int, most: int, least: float
+    ) -> list[DraftNode]:
         """By falling chance, so each comes after its parent."""
-        nodes: list[Node] = []
-        frontier: list[tuple[float, int, Node]] = []
+        nodes: list[DraftNode] = []
+        frontier: list[tuple[float, int, DraftNode]] = []
         node, numbers = root, count()
         while len(nodes) < most:
             for token, chance in (
                 self._next_tokens(tokens, node.path).items() if len(node.path) < room else ()
             ):
                 if node.chance * chance >= least:
-                    child = Node((*node.path, token), node.chance * chance, node)
+                    child = DraftNode((*node.path, token), node.chance * chance, node)
                     heapq.heappush(frontier, (-child.chance, next(numbers), child))
             if not frontier:
                 break
@@ -175,7 +175,9 @@ class Drafter:
         """The tokens that each further mask adds to the next pass, if the text leaves at its node."""
         return list(accumulate(map(self._acceptance.rate, range(self._sampler.masks)), mul))
 
-    def _ranked(self, root: Node, nodes: list[Node], room: int, worths: list[float]) -> list[Addition]:
+    def _ranked(
+        self, root: DraftNode, nodes: list[DraftNode], room: int, worths: list[float]
+    ) -> list[Addition]:
         """Nodes and masks, by the tokens that each of their slots should bring."""
         leaving = {node: node.chance for node in (root, *nodes)}
         for node in nodes[: len(nodes) // 2 + 1]:  # about as many as will be in the tree
@@ -194,7 +196,7 @@ class Drafter:
         return max(1, addition[1]) if self._sampler.mask_attention == "block" else 1
 
 
-def _gains(root: Node, plan: list[Addition], worths: list[float]) -> Iterator[tuple[float, float]]:
+def _gains(root: DraftNode, plan: list[Addition], worths: list[float]) -> Iterator[tuple[float, float]]:
     """After each addition: the drafts expected to be right, and what the masks promise for the next pass."""
     leaving, worth = {root: 1.0}, {root: 0.0}
     drafted = promised = 0.0
@@ -210,7 +212,7 @@ def _gains(root: Node, plan: list[Addition], worths: list[float]) -> Iterator[tu
         yield drafted, promised
 
 
-def _grown(root: Node, additions: list[Addition]) -> Node:
+def _grown(root: DraftNode, additions: list[Addition]) -> DraftNode:
     for node, masks in additions:
         if masks:
             node.masks = masks

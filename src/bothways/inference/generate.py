@@ -23,7 +23,7 @@ from bothways.engine.reductions import Draw, Guess, Read, Steer, noise_keys, see
 from bothways.engine.scheduler import Acceptance, Request, failing
 from bothways.engine.sequence import CachedSequence, DraftingSequence, ExactSequence, StaleSequence
 from bothways.errors import BothwaysError, first_line
-from bothways.inference.drafts import Drafter, Node
+from bothways.inference.drafts import Drafter, DraftNode
 from bothways.llm import LLM
 from bothways.methods.calr import tokens_to_revise
 from bothways.methods.sampler import CausalSampler, DecodeStep, Generation, Prediction
@@ -269,7 +269,7 @@ class GenerationRequest:
         sequence.accept(accepted)
         self._drafter.leave_at(node)
 
-    def _tree(self, drafter: Drafter) -> Node:
+    def _tree(self, drafter: Drafter) -> DraftNode:
         scheduler, tokens = self.engine.scheduler, self.generation.tokens
         room = min(self.generation.limit, self._window.stop) - len(tokens) - 1
         if self.settings.draft_slots:

@@ -145,7 +145,7 @@ class Draft(Method):
         terms: list[Term] = [Distillation(self.teacher_temperature)]
         if self.field == "green":
             terms.append(FieldEnergy(GreenShell.field_weight, GreenShell.reach, GreenShell.diversity))
-        return terms + [Acceptance(depth) for depth in range(1, self.masks + 1)]
+        return terms + [Agreement(depth) for depth in range(1, self.masks + 1)]
 
     def make_sampler(self) -> Sampler:
         return CausalSampler(masks=self.masks, mask_attention=self.attention)
@@ -169,7 +169,7 @@ class Distillation(Term):
         return batch.soft_cross_entropy(masks, tokens[taught], shares * batch.weights[masks, None])
 
 
-class Acceptance(Term):
+class Agreement(Term):
     """How often mask j's likeliest token is the base model's."""
 
     is_held_out_measure = True

@@ -214,7 +214,7 @@ UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape,
 COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 
 
-class Call(NamedTuple):
+class TapeEntry(NamedTuple):
     operator: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -249,7 +249,7 @@ class _RefusingReads(TorchFunctionMode):
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[Call] = []
+        self.calls: list[TapeEntry] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -270,9 +270,9 @@ class _Recorder(TorchDispatchMode):
         result = operator(*args, **kwargs)
         results, read = list(_tensors(result)), {_address(tensor) for tensor in _tensors(args)}
         if operator._schema.is_mutable:
-            self.calls.append(Call(operator, args, kwargs, []))
+            self.calls.append(TapeEntry(operator, args, kwargs, []))
         elif any(_address(tensor) not in read for tensor in results):
-            self.calls.append(Call(operator, args, kwargs, results))
+            self.calls.append(TapeEntry(operator, args, kwargs, results))
         return result
 
 
@@ -286,7 +286,7 @@ def _traits(operator: Any) -> tuple[bool, bool, bool]:
 class _Buffers:
     """Moves each recorded result into a buffer of its size that is free by then."""
 
-    def __init__(self, calls: list[Call]) -> None:
+    def __init__(self, calls: list[TapeEntry]) -> None:
         self._calls = calls
         self._read = [
             set(map(_address, _tensors([call.arguments, *call.keywords.values()]))) for call in calls
@@ -295,7 +295,7 @@ class _Buffers:
         self._homes: dict[int, Any] = {}  # for the address of each recorded result, its buffer
         self._free: dict[int, list[Any]] = defaultdict(list)  # by size
 
-    def calls(self) -> Iterator[Call]:
+    def calls(self) -> Iterator[TapeEntry]:
         for at, call in enumerate(self._calls):
             for result in filter(self.is_read, call.results):
                 free = self._free[result.untyped_storage().nbytes()]
@@ -316,7 +316,7 @@ class _Buffers:
         return value.new_empty(0).set_(home, value.storage_offset(), value.shape, value.stride())
 
 
-def _run_and_bind(call: Call, buffers: _Buffers) -> Iterator[Replay]:
+def _run_and_bind(call: TapeEntry, buffers: _Buffers) -> Iterator[Replay]:
     """The call on its buffers, by the cheapest way that works. Nothing, if no one reads its results."""
     arguments = buffers.moved(call.arguments)
     keywords = {name: buffers.moved(value) for name, value in call.keywords.items()}

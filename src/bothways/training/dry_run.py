@@ -229,9 +229,9 @@ def _make_fake(modules: nn.Module) -> None:
             fake.grad = torch.empty_like(fake) if real.requires_grad else None
     for module in modules.modules():
         for tensors in (module._parameters, module._buffers):
-            tensors.update(
-                {name: fakes[id(tensor)] for name, tensor in tensors.items() if tensor is not None}
-            )  # type: ignore[misc]
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    tensors[name] = fakes[id(tensor)]  # type: ignore[assignment]
 
 
 def _counts(module: nn.Module) -> tuple[int, int]:

@@ -75,8 +75,9 @@ class Budget:
             return None
         if settings.tokens is not None:
             return math.ceil(settings.tokens / (settings.batch_size * settings.length))
-        rows = (settings.epochs or 1) * rows_in_an_epoch(self.corpus)
-        return settings.steps or math.ceil(rows / settings.batch_size)
+        if settings.steps is not None:
+            return settings.steps
+        return math.ceil((settings.epochs or 1) * rows_in_an_epoch(self.corpus) / settings.batch_size)
 
     def progress(self, state: TrainState) -> float:
         """The share that will be spent half-way through the next step. At 1 there is no next step."""
@@ -401,13 +402,15 @@ def run_training(job: TrainJob, progress: bool, callbacks: Sequence[Callback] = 
         release_free_memory()
         rows = RowLoader(run.tokens_folder, setup.settings, run.record().corpus)
         Trainer(train_step, rows, run, state, reporter, monitor, callbacks).train()
-        held_out = [chunk for row in rows.validation() or rows.training(0, [0]) for chunk in row.chunks]
+        is_timed = job.method.is_drafter and world.rank == 0 and not world.is_sharded and progress
+        timed_rows = (rows.validation() or rows.training(0, [0])) if is_timed else []
         world.on_rank_zero(lambda: storage.discard(run.tokens_folder))
     result = summarise_run(run, state)
-    if job.method.is_drafter and world.rank == 0 and not world.is_sharded and progress:
+    if timed_rows:
+        answers = [chunk for row in timed_rows for chunk in row.chunks]
         del setup, monitor, train_step
         with reporter.waiting("timing the drafter"):
-            result = replace(result, decoding=_speed_of_drafts(run, held_out, world))
+            result = replace(result, decoding=_speed_of_drafts(run, answers, world))
     return result
 
 
