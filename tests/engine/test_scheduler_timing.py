@@ -32,3 +32,18 @@ def test_the_cost_of_a_slot_is_measured_whatever_the_machines_speed(without_the_
         without_the_clock(times, 1, False, 0.03)
     assert times.relative(1, 8, True) == pytest.approx(usual, rel=0.15)
     assert times.relative(64, 2, False) > 1.7
+
+
+def test_a_young_process_keeps_to_the_shapes_that_it_has_recorded():
+    times = StepTimes(torch.device("cpu"))
+    usual = [times.relative(1, slots, True) for slots in (4, 8)]
+    for slots in (4, 8):
+        times.note_shape(slots, True, is_ready=False)
+    assert [times.relative(1, slots, True) for slots in (4, 8)] == pytest.approx(
+        [usual[0], usual[1] + 1], abs=0.01
+    )
+    for _ in range(2250):
+        times.note_shape(1, False, is_ready=True)
+    assert times.relative(1, 8, True) == pytest.approx(usual[1] + 0.1, abs=0.01)
+    times.note_shape(8, True, is_ready=True)
+    assert times.relative(1, 8, True) == usual[1]

@@ -233,12 +233,12 @@ class Scheduler:
         seconds = time.perf_counter() - started
         if self.fair_shares is not None:
             self.fair_shares.measure(batch.tokens, seconds, self.token_budget)
-        if (
-            batch.sequences
-            and all(sequence.padded_to for sequence in batch.sequences)
-            and self.static.is_steady
-        ):
-            self.step_times.measure(self.static.padded or batch.tokens, bool(batch.adapted), seconds)
+        if batch.sequences and all(sequence.padded_to for sequence in batch.sequences):
+            step = self.static.padded or batch.tokens, bool(batch.adapted)
+            if self.static.is_steady:
+                self.step_times.measure(*step, seconds)
+            if self.static.padded:
+                self.step_times.note_shape(*step, is_ready=self.static.is_steady)
         for work in served:
             if work not in failed:
                 work.complete()
@@ -378,6 +378,8 @@ SMOOTHING = 0.3
 # share.
 FREE_TOKENS_ON_CPU, FREE_TOKENS_ON_GPU, ADAPTER_SHARE = 18, 128, 0.12
 TIMINGS_KEPT, STEPS_REMEMBERED = 5, 400
+# A new shape takes about 25 plain steps to record, and then serves about a tenth of the steps.
+STEPS_TO_REPAY = 250
 # Until its drafts have been checked: how often a mask is right if those before it were, and over how many
 # tries.
 USUAL_ACCEPTANCE, PRIOR_TRIES = 0.55, 3
@@ -422,6 +424,14 @@ class StepTimes:
         self._ratios: dict[tuple[int, bool], deque[float]] = defaultdict(lambda: deque(maxlen=TIMINGS_KEPT))
         self._last_steps: dict[tuple[int, bool], int] = {}
         self._steps, self._level, self._last_correction = 0, 1.0, 1.0
+        self._ready: set[tuple[int, bool]] = set()  # the kinds of drafting step that cost nothing to begin
+        self._padded_steps = 0
+
+    def note_shape(self, tokens: int, is_adapted: bool, is_ready: bool) -> None:
+        """The first shape of drafts counts as ready at once, since it is recorded in place of the plain one."""
+        self._padded_steps += 1
+        if tokens > 1 and (is_ready or not self._ready):
+            self._ready.add(_kind_of(tokens, is_adapted))
 
     def measure(self, tokens: int, is_adapted: bool, seconds: float) -> None:
         """A machine's speed drifts, so each time is kept as a multiple of the level at that moment."""
@@ -441,7 +451,14 @@ class StepTimes:
         """The time with that many slots for each sequence, over the time with one."""
         drafting, plain = (sequences * slots, is_adapted), (sequences, False)
         times = [self._expected(*step) * self._correction(_kind_of(*step)) for step in (drafting, plain)]
+        times[0] += self._recording(*drafting) if slots > 1 else 0
         return max(1 + (slots - 1) / FREE_TOKENS_ON_GPU, times[0] / times[1])
+
+    def _recording(self, tokens: int, is_adapted: bool) -> float:
+        """What a further shape costs in each step, if the process goes on for as long as it has run."""
+        if not self._ready or _kind_of(tokens, is_adapted) in self._ready:
+            return 0.0
+        return STEPS_TO_REPAY / (self._padded_steps + STEPS_TO_REPAY)
 
     def _expected(self, tokens: int, is_adapted: bool) -> float:
         return (1 + (tokens - 1) / self._free_tokens) * (1 + ADAPTER_SHARE * is_adapted)

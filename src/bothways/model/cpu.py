@@ -158,7 +158,7 @@ class FusedLinears:
         self._matmul = kind(_joined([layer.weight for layer in layers]), self._bias)
         if self._adapted:
             downs, ups = zip(*(child.forward.matrices() for child in self._adapted), strict=True)
-            self._down, self._up = torch.cat(downs, 1).T.contiguous().T, torch.block_diag(*ups)
+            self._down, self._ups = torch.cat(downs, 1).T.contiguous().T, [up.contiguous() for up in ups]
         for child in self._adapted:
             child.base_layer = None  # or its weights would be held twice
         self._inputs: Tensor | None = None
@@ -180,7 +180,10 @@ class FusedLinears:
         outputs = self._matmul(inputs)
         if self._adapted and (gate := current_gate(inputs)) is not None:
             low_rank = (inputs.flatten(0, -2) @ self._down).mul_(gate)
-            outputs.view(len(gate), -1).addmm_(low_rank, self._up)
+            parts = outputs.view(len(gate), -1).split_with_sizes(self._widths, 1)
+            low_ranks = low_rank.split_with_sizes([len(up) for up in self._ups], 1)
+            for part, its_low_rank, up in zip(parts, low_ranks, self._ups, strict=True):
+                part.addmm_(its_low_rank, up)
         return outputs
 
     def change_to(self, kind: type[Matmul]) -> None:
