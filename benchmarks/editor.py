@@ -44,8 +44,8 @@ call timer_start(20, {{-> maparg('<Tab>', 'i') == '' ? 0 : writefile([], '{shown
 PATIENCE = 5  # seconds
 
 
-def suggestion(text: str, folder: Path) -> tuple[str, float]:
-    """What Tab adds at the cursor, and the seconds until it was shown."""
+def suggestion(text: str, folder: Path) -> str:
+    """What Tab adds at the cursor."""
     before, after = text.split(CURSOR)
     file, shown = folder / "code.py", folder / "shown"
     file.write_bytes((before + after).encode())
@@ -62,16 +62,14 @@ def suggestion(text: str, folder: Path) -> tuple[str, float]:
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as vim:
         wait(1)
         os.write(ours, b"A\x06")  # append, and Ctrl-F to ask
-        started = time.monotonic()
         wait(PATIENCE)
-        took = time.monotonic() - started
         os.write(ours, b"\t" if shown.exists() else b"")
         time.sleep(0.1)
-        os.write(ours, b"\x03:wq\r")
+        os.write(ours, b"\x1b:wq\r")
         with contextlib.suppress(subprocess.TimeoutExpired):
             vim.wait(PATIENCE)
         vim.kill()
-    return file.read_bytes().decode().removeprefix(before).removesuffix(after), took
+    return file.read_bytes().decode().removeprefix(before).removesuffix(after)
 
 
 def main() -> None:
@@ -89,9 +87,9 @@ def main() -> None:
         (folder / "vimrc").write_text(VIMRC.format(**facts))
         suggestion("x = |\n", folder)  # the first request packs the weights
         for text, wanted in CASES:
-            found, took = suggestion(text, folder)
+            found = suggestion(text, folder)
             right += found.replace('"', "'") == wanted
-            print(f"{took:.2f} s: {found!r}, for {wanted!r}", flush=True)
+            print(f"{found!r}, for {wanted!r}", flush=True)
     print(f"{right} of {len(CASES)} are right")
 
 

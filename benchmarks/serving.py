@@ -68,7 +68,10 @@ def throughput(client: Client, requests: int) -> None:
 
     pairs = [(rate(1, 2), rate(CLIENTS, 1)) for _ in range(ROUNDS)]
     ratios = [together / alone for alone, together in pairs]
-    print(f"{CLIENTS} clients get {spread(ratios)} times the tokens a second of one, at {pairs[-1][0]:.0f}")
+    print(f"{CLIENTS} clients get {spread(ratios)} times the tokens a second of one")
+    print(
+        f"tokens a second: {spread([alone for alone, _ in pairs])} and {spread([both for _, both in pairs])}"
+    )
 
 
 def fairness(client: Client, requests: int) -> None:

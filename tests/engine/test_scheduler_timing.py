@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -31,7 +33,7 @@ def test_the_cost_of_a_slot_is_measured_whatever_the_machines_speed(without_the_
     for _ in range(STEPS_REMEMBERED):
         without_the_clock(times, 1, False, 0.03)
     assert times.relative(1, 8, True) == pytest.approx(usual, rel=0.15)
-    assert times.relative(64, 2, False) > 1.7
+    assert times.relative(8, 2, False) < times.relative(16, 2, False) == math.inf
 
 
 def test_a_young_process_keeps_to_the_shapes_that_it_has_recorded():

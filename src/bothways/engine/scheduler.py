@@ -8,6 +8,7 @@ Older work has priority for the KV pool. When the pool is full, it preempts youn
 pages and later recomputes those that were evicted. So the oldest request always makes progress.
 """
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Generator, Mapping, Sequence
@@ -428,7 +429,7 @@ class StepTimes:
         self._padded_steps = 0
 
     def note_shape(self, tokens: int, is_adapted: bool, is_ready: bool) -> None:
-        """The first shape of drafts counts as ready at once, since it is recorded in place of the plain one."""
+        """The first shape of drafts is ready at once, since it is recorded in place of the plain one."""
         self._padded_steps += 1
         if tokens > 1 and (is_ready or not self._ready):
             self._ready.add(_kind_of(tokens, is_adapted))
@@ -449,6 +450,8 @@ class StepTimes:
 
     def relative(self, sequences: int, slots: int, is_adapted: bool) -> float:
         """The time with that many slots for each sequence, over the time with one."""
+        if slots > 1 and 2 * sequences > self._free_tokens:  # such a batch is bound by its arithmetic
+            return math.inf
         drafting, plain = (sequences * slots, is_adapted), (sequences, False)
         times = [self._expected(*step) * self._correction(_kind_of(*step)) for step in (drafting, plain)]
         times[0] += self._recording(*drafting) if slots > 1 else 0

@@ -5,7 +5,7 @@ import platform
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 KEEPING = {M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0}
 RETURNING = {M_MMAP_THRESHOLD: 2**20}
+OMP_PAUSE_SOFT = 1
 USUAL = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}  # where glibc's own settle
 
 
@@ -237,3 +238,12 @@ def merged(model: Any, dtype: torch.dtype) -> Any:
             weight.data = weight.data.to(dtype)
     model.config.dtype = dtype
     return model.requires_grad_()
+
+
+def release_threads() -> None:
+    """End this thread's team of OpenMP threads, before another thread takes over the model.
+
+    With more threads than cores, OpenMP sleeps between operations, which doubles the time of a decode step.
+    """
+    with suppress(AttributeError, OSError):  # other runtimes lack it
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(OMP_PAUSE_SOFT)

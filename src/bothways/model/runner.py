@@ -231,7 +231,8 @@ class ModelRunner:
     def inference(self) -> Iterator[None]:
         """No gradients and no dropout, even on a model that its owner is in the middle of training."""
         with _PASS_LOCK, torch.no_grad():
-            training = [module for module in self._modules if module.training]
+            is_ours = self.packer is not None  # and so never in training
+            training = [] if is_ours else [module for module in self._modules if module.training]
             for module in training:
                 module.training = False
             try:

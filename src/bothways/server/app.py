@@ -28,6 +28,7 @@ from bothways.config import DECODING
 from bothways.errors import BothwaysError
 from bothways.llm import LLM
 from bothways.model.cpu import PASSES_WORTH_FP16
+from bothways.model.device import release_threads
 from bothways.report import html
 from bothways.server.guard import Guard, explained, refusal, reply
 from bothways.server.llama_cpp import llama_routes
@@ -106,6 +107,7 @@ class Server(uvicorn.Server):
 def run_server(engine: LLM, listener: socket, is_local: bool, key: str | None) -> None:
     # At once, so that no request waits for it.
     engine.runner.pack_weights("batch", PASSES_WORTH_FP16)
+    release_threads()
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # uvicorn raises it again after a clean stop
     try:
         Server(application(engine, is_local, key)).run([listener])
