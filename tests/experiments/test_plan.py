@@ -15,7 +15,7 @@ from bothways.data.corpus import Corpus
 from bothways.experiments.plan import SHIPPED, plan_of, read_recipe
 
 RECIPES = sorted(path.stem for path in SHIPPED.glob("*.toml"))
-DEMANDS = ["causal", "mlm", "diffusion", "c2dlm", "acgpt", "sigma", "block", "greenshell", "calr"]
+DEMANDS = ["causal", "draft", "mlm", "diffusion", "c2dlm", "acgpt", "sigma", "block", "greenshell", "calr"]
 QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151_936,
@@ -115,7 +115,8 @@ def test_each_paper_size_fits_the_papers_models_on_80_gb_cards(recipe, place):
         {name: settings[name] for name in ("length", "batch_size", "rank") if name in settings}
     )
     machines = [("Qwen3-8B", 1), ("Qwen3-8B", 8), ("LLaDA-8B", 1), ("LLaDA-8B", 8), ("Qwen3-32B", 8)]
-    assert [one for one in machines if not fits(method, shape, place / one[0], one[1])] == []
+    usable = [(name, cards) for name, cards in machines if method != "draft" or "LLaDA" not in name]
+    assert [(name, cards) for name, cards in usable if not fits(method, shape, place / name, cards)] == []
 
 
 STORY = "The dog barked at the moon."

@@ -20,7 +20,7 @@ CASES = {
     "ddp-fresh": {"method": "sigma", "model": "tiny"},
     "fsdp-full": {"method": "acgpt", "model": "tiny", "fsdp": True, "activation_checkpointing": True},
     "fsdp-lora": {"method": "mlm", "fsdp": True, "accumulation": 3},  # one rank gets an empty micro-batch
-    "fsdp-draft": {"method": "draft", "fsdp": True, "precision": "float32", "progress": False},
+    "fsdp-draft": {"method": "draft", "fsdp": True, "precision": "float32"},
     "ddp-c2dlm": {"method": "c2dlm", "data": "task:stg:20", "length": 100, "layout": "block"},
     "hand-calr": {"method": "calr", "data": "task:stg:20", "length": 100, "inner_steps": 1, "cg_steps": 1},
     "hand-cut": {"method": "greenshell", "model": "tiny", "cut": "layers"},

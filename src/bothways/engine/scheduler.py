@@ -375,14 +375,12 @@ FEWEST_TOKENS = 4  # of a share, so that every request moves
 SMALLEST_PASS = 32
 SMOOTHING = 0.3
 
-# Until it has been measured: a step of this many more tokens takes twice as long, and the adapter adds this
-# share.
+# Until it has been measured: this many more tokens double a step's time, and the adapter adds this share.
 FREE_TOKENS_ON_CPU, FREE_TOKENS_ON_GPU, ADAPTER_SHARE = 18, 128, 0.12
 TIMINGS_KEPT, STEPS_REMEMBERED = 5, 400
 # A new shape takes about 25 plain steps to record, and then serves about a tenth of the steps.
 STEPS_TO_REPAY = 250
-# Until its drafts have been checked: how often a mask is right if those before it were, and over how many
-# tries.
+# The prior: how often a mask is right if those before it were, and how many tries that counts for.
 USUAL_ACCEPTANCE, PRIOR_TRIES = 0.55, 3
 FADING = 0.995  # at each token, so that a drafter that was given up is tried again
 
@@ -484,8 +482,7 @@ class Acceptance:
     """For each of a drafter's masks, how its guesses have fared when those before it were right."""
 
     def __init__(self) -> None:
-        # Tries, tries in which its best token was right, in which any was, and in which it expected one to
-        # be.
+        # Tries, tries in which its best token was right, in which any was, and the expected number of those.
         self._counts: dict[int, list[float]] = defaultdict(lambda: [0.0] * 4)
 
     def count(self, mask: int, guess: Mapping[int, float], token: int) -> None:

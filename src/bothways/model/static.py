@@ -56,8 +56,7 @@ class StaticSteps:
         self._pays_for_padding = runner.device.type == "cpu" and not self._has_graphs
         self.replay_error = self._obstacle()  # why steps are not replayed, or None if they are
         self.replays = 0
-        # Of the last pass: its tokens if it had a fixed shape, and whether the next one like it will be as
-        # fast.
+        # Of the last pass: its tokens if it had a fixed shape, and whether its time is typical.
         self.padded, self.is_steady = 0, True
         self._uses = Counter[BatchShape]()
         self._steps: dict[BatchShape, tuple[Tensor, Replay]] = {}
@@ -205,8 +204,7 @@ def _is_sparse(group: Group, sequences: Sequence[PagedSequence]) -> bool:
 # Recording a step's operations on a CPU, and replaying them: what a CUDA graph is on a GPU.
 #
 # Most of a small forward pass goes to Python and to operations that only make a view. A replay skips both.
-# Every intermediate result has a buffer, which is used again once nothing will read it, so all stay in the
-# cache.
+# Every intermediate result has a buffer, which is reused once it has been read, so all stay in the cache.
 
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
