@@ -18,7 +18,7 @@ import bothways
 from bothways import BothwaysError
 from bothways.config import DataSettings
 from bothways.data.chat import Chat
-from bothways.data.conversation import Conversation
+from bothways.data.conversation import Conversation, read_prompt
 from bothways.data.corpus import Corpus
 from bothways.data.passages import SkipLog
 from bothways.data.sources import data_argument
@@ -244,3 +244,9 @@ def test_an_unconditional_example_of_acgpt_is_the_causal_one(layout):
     for seed in range(20):
         [drawn] = bothways.ACGPT(layout=layout).layouts(one, Random(seed))
         assert {*drawn.positions[drawn.slots].tolist()} <= {*one.predicted}
+
+
+def test_a_conversations_columns_may_have_any_case():
+    asked = [{"role": "user", "content": "Hi"}]
+    conversation = read_prompt({"messages": asked, "System": "Be brief."})
+    assert conversation.messages == [{"role": "system", "content": "Be brief."}, *asked]

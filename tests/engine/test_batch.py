@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bothways
+from bothways.engine.engine import layout_logprobs
 
 WORDS = "The dog barked at the moon all night and cat slept on mat".split()  # noqa: SIM905
 DECODERS = [bothways.Causal(), bothways.Block(block_size=4, shift=True), bothways.GreenShell()]
@@ -119,3 +120,23 @@ def test_sums_of_log_probabilities_keep_their_precision_in_bfloat16():
     assert expected < -512  # where bfloat16 counts in steps of 4
     assert found == pytest.approx(expected, abs=0.7)
     assert found != torch.tensor(found).bfloat16().item()
+
+
+def test_finished_layouts_leave_nothing_waiting():
+    engine = model_of(bothways.Causal())._engine
+    request = layout_logprobs([bothways.causal_layout([1, 2, 3], 0)] * 2)
+    [work] = next(request)
+    assert (work.waiting, work.waiting_rows) == (8, 6)
+    list(engine.run([iter_once([work])]))
+    assert (work.waiting, work.waiting_rows) == (0, 0)
+
+
+def iter_once(pending):
+    yield pending
+
+
+def test_a_step_is_timed_at_the_size_that_it_was_padded_to(monkeypatch):
+    lm, timed = endless(bothways.Causal()), []
+    monkeypatch.setattr(lm._engine.scheduler.step_times, "measure", lambda tokens, *_: timed.append(tokens))
+    list(lm.generate_many(prompts(5, 3, 3), max_tokens=4, draft_slots=0))
+    assert timed == [6] * 3

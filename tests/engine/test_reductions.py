@@ -55,3 +55,8 @@ def test_the_best_tokens_are_found_among_the_best_blocks():
     scores[3, ::1536] += 10  # all of one block
     for count in (1, 64):
         assert all(map(torch.equal, top_k(scores, count), scores.topk(count)))
+
+
+def test_top_k_of_a_vocabulary_that_is_no_multiple_of_its_blocks():
+    scores = torch.randn(2, 50_257, generator=torch.Generator().manual_seed(0))
+    assert all(map(torch.equal, top_k(scores, 4), scores.topk(4)))

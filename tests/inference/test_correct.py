@@ -10,7 +10,7 @@ from reference import logprob
 
 import bothways
 from bothways.evaluation.correction import Corrections
-from bothways.inference.channel import Change, Channel, reading_of, slips_between
+from bothways.inference.channel import CausalReading, Change, Channel, reading_of, slips_between
 
 DAMAGED = "The dog barkcd at noon.\r\n\tThe  cat <b>x</b> meowed at nigth."
 TRUE = "The dog barked at noon.\r\n\tThe  cat <b>x</b> meowed at night."
@@ -103,3 +103,17 @@ def test_the_metrics_are_those_counted_by_hand(cli, taught, tmp_path):
     (pairs := tmp_path / "pairs.jsonl").write_text(json.dumps({"damaged": DAMAGED, "true": TRUE}))
     [result] = cli("eval", "correction", "--data", pairs, "-m", taught, "--window", 64, "--json").records
     assert result["metrics"]["errors_removed"] == 1
+
+
+def test_a_doubtful_word_is_weighed_with_the_next_words_edit_made(reader, monkeypatch):
+    weighed, gains = [], CausalReading.gains
+
+    def watched(reading, changes, others, following):
+        pairs = zip(changes, others, strict=True)
+        weighed.extend((change.first, other.first) for change, made in pairs for other in made)
+        return gains(reading, changes, others, following)
+
+    monkeypatch.setattr(CausalReading, "gains", watched)
+    reader.correct(TRUE.replace("barked at", "barkcd ut", 1))
+    word = TRUE.split().index("barked")
+    assert (word, word + 1) in weighed

@@ -322,3 +322,9 @@ def test_any_method_trains_on_conversations_and_ends_its_turn(method, chat_folde
     bothways.train(method, chat_folder, data=rows, out=tmp_path, **settings)
     result = bothways.load(tmp_path).generate(rows[0][:-1], max_tokens=8)
     assert (result.text, result.finish) == ("a", "end")
+
+
+def test_a_stock_model_chats_in_its_own_template(chat_folder):
+    lm, options = bothways.load(chat_folder), {"max_tokens": 4}
+    asked = [{"role": "user", "content": "The dog"}]
+    assert lm.generate("The dog", chat=True, **options).text == lm.generate(asked, **options).text

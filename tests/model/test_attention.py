@@ -37,3 +37,12 @@ def test_the_collector_gets_the_models_own_attention_once_a_layer(family):
     for given, native in zip(collected, expected, strict=True):
         [weights] = given.weights(given.query, given.key, sequence.mask(given.window, given.query))
         torch.testing.assert_close(weights, native[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("lengths", [(7, 7), (5, 9)])
+@torch.no_grad()
+def test_packed_causal_texts_give_the_logits_of_transformers(lengths):
+    model, texts = tiny_model(), [list(range(length, 2 * length)) for length in lengths]
+    packed = AttentionMetadata([SequenceInput(causal_layout(tokens, 0)) for tokens in texts])
+    expected = torch.cat([model(torch.tensor([[0, *tokens]])).logits[0, :-1] for tokens in texts])
+    torch.testing.assert_close(ModelRunner(model).run(packed), expected, atol=1e-4, rtol=0)

@@ -73,3 +73,10 @@ def test_only_a_plain_rms_norm_is_shortened(family, is_plain):
     replace_rms_norms(model)
     assert any(isinstance(module, FastRMSNorm) for module in model.modules()) == is_plain
     torch.testing.assert_close(model(tokens).logits, before, atol=1e-4, rtol=1e-4)
+
+
+def test_weights_that_are_too_small_to_gain_are_not_packed(saved, monkeypatch):
+    monkeypatch.setattr(cpu, "SMALLEST_WEIGHT", 10**6)
+    _, lm = saved("llama", torch.float32)
+    lm.score(TEXT, left_only=True)
+    assert kinds(lm) == set()
