@@ -223,11 +223,9 @@ class Scheduler:
             return
         # Repacking takes long, so all run on the original weights while any needs them.
         packings = [handle.packing for handle in live]
+        started = time.perf_counter()
         try:
-            started, failed = (
-                time.perf_counter(),
-                self._run(batch, "original" if "original" in packings else packings[0]),
-            )
+            failed = self._run(batch, "original" if "original" in packings else packings[0])
         except Exception as error:
             self._recover(error, list(dict.fromkeys(owners[work] for work in served)), batch.tokens)
             return

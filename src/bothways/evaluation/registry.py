@@ -109,8 +109,6 @@ def require_harness() -> None:
         )
 
 
-# The table of `eval`'s tasks.
-
 TASKS: dict[str, Task] = {
     "cloze": CLOZE,
     "winogrande": WINOGRANDE,

@@ -31,8 +31,6 @@ from bothways.runs import RunRecord, stored_record
 from bothways.tasks.registry import TASKS, held_out, task_of
 from bothways.training.job import Facts, absolute_name, overridden, read_recipe_file, resolve
 
-# Reading a recipe of `compare`. docs/compare.md describes the format.
-
 SHIPPED = Path(str(files("bothways.experiments") / "recipes"))
 
 Table = dict[str, Any]
