@@ -17,10 +17,18 @@ TEXT = "The dog barked at noon."
 
 def test_the_faster_lora_trains_as_pefts_own_does(trained, monkeypatch):
     ours = trained("acgpt", tuning="lora")
-    monkeypatch.setattr("bothways.training.lora.speed_up", lambda model, dtype: None)
+    monkeypatch.setattr("bothways.training.lora.speed_up", lambda model: None)
     theirs = trained("acgpt", tuning="lora", seed=0)
     assert ours != theirs
     torch.testing.assert_close(weights(ours), weights(theirs), atol=2e-3, rtol=0)
+
+
+def test_in_half_precision_the_faster_lora_has_the_losses_of_pefts_own(trained, monkeypatch):
+    ours = trained("causal", tuning="lora", precision="bfloat16")
+    monkeypatch.setattr("bothways.training.lora.speed_up", lambda model: None)
+    theirs = trained("causal", tuning="lora", precision="bfloat16", seed=0)
+    assert ours != theirs
+    assert logged(ours)[-1]["loss"] == pytest.approx(logged(theirs)[-1]["loss"], rel=1e-2)
 
 
 def test_under_lora_only_the_frozen_base_is_in_half_precision(trained):

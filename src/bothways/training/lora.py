@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -69,14 +68,15 @@ class _AddingInPlace(lora.Linear):  # type: ignore[misc]
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
-        low_rank = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](rows))
+        down, up = self.lora_A[ADAPTER], self.lora_B[ADAPTER]
+        low_rank = down(self.lora_dropout[ADAPTER](rows.to(down.weight.dtype))) * self.scaling[ADAPTER]
         outputs: Tensor = self.base_layer(rows)
-        outputs.addmm_(low_rank * self.scaling[ADAPTER], self.lora_B[ADAPTER].weight.T)
+        # Autocast does not reach operations in place.
+        outputs.addmm_(low_rank.to(outputs.dtype), up.weight.T.to(outputs.dtype))
         return outputs.view(*inputs.shape[:-1], -1)
 
 
-def speed_up(model: Any, dtype: torch.dtype) -> None:
-    """Only in float32: autocast does not reach operations in place."""
+def speed_up(model: Any) -> None:
     for module in model.modules():
-        if dtype == torch.float32 and type(module) is lora.Linear and type(module.base_layer) is nn.Linear:
+        if type(module) is lora.Linear and type(module.base_layer) is nn.Linear:
             module.__class__ = _AddingInPlace

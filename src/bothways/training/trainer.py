@@ -440,7 +440,7 @@ def _train_step(setup: TrainingSetup, world: Distributed, reporter: Reporter) ->
     elif setup.settings.is_adapter:
         from bothways.training.lora import speed_up
 
-        speed_up(setup.model, world.dtype)
+        speed_up(setup.model)
     with reporter.waiting("fitting the model to the device"):
         train_step = TrainStep(setup.model, setup.method, setup.settings, world, setup.blank, setup.tokenizer)
         train_step.fit_to_memory()
