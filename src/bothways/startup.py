@@ -1,6 +1,7 @@
-"""Starting quickly."""
+"""How a process starts."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,3 +19,8 @@ def without_collection() -> Iterator[None]:
         gc.freeze()
         gc.unfreeze()  # which leaves them in the oldest generation, where they are seldom visited
         gc.enable()
+
+
+def launched_processes() -> int:
+    """How many a launcher such as torchrun has started, or 1 without one."""
+    return int(os.getenv("WORLD_SIZE", "1"))

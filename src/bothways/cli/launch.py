@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from bothways.errors import BothwaysError
 from bothways.settings.model import AUTO_DEVICE, ModelSettings
+from bothways.startup import launched_processes
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Launch:
     """This process's place among those that a launcher started. Without a launcher it is the only one."""
 
     def __init__(self) -> None:
-        self.size = int(os.getenv("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+        self.size = launched_processes() if "LOCAL_RANK" in os.environ else 1
         self.rank = int(os.getenv("RANK", "0")) if self.size > 1 else 0
 
     @contextmanager

@@ -20,6 +20,7 @@ from bothways.settings.fill import FillSettings
 from bothways.settings.generate import GenerateSettings
 from bothways.settings.model import USUAL, ModelSettings
 from bothways.settings.score import ScoreSettings
+from bothways.startup import launched_processes
 
 if TYPE_CHECKING:
     from bothways.files.opening import InputFile
@@ -145,7 +146,7 @@ def _correct_into_folder(
             "A folder's files are whole documents",
             "drop any text, --column, --sheet, --lines, --format and --csv",
         )
-    if int(os.getenv("WORLD_SIZE", "1")) > 1:
+    if launched_processes() > 1:
         raise BothwaysError("A folder is corrected in one process", "run it without the launcher")
     reporter = Reporter(quiet=False)
     correction = FolderCorrection(task, out, files.encoding, files.resume, reporter)

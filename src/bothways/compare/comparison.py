@@ -1,6 +1,5 @@
 """Running a comparison: train and measure each planned run, and store the results so that it can resume."""
 
-import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -32,6 +31,7 @@ from bothways.settings.generate import DECODING
 from bothways.settings.model import FRESH_RATES
 from bothways.settings.options import without_nones
 from bothways.settings.train import BUDGETS, DryRunSettings
+from bothways.startup import launched_processes
 from bothways.training.job import read_job
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def _request_as_begun(request: RecipeRequest, out: Path) -> RecipeRequest:
 
 
 def _run_plan(plan: ComparisonPlan, recipe: Table, out: Path, progress: bool) -> CompareResult:
-    if int(os.getenv("WORLD_SIZE", "1")) > 1:
+    if launched_processes() > 1:
         raise BothwaysError(
             "compare runs in one process", "train each run under the launcher, then compare the folders"
         )

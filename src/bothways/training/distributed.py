@@ -24,6 +24,7 @@ from bothways.model.hooks import decoder_layers
 from bothways.model.precision import WideningAroundMatmuls, choose_dtype, has_fast_bfloat16
 from bothways.model.shards import materialising
 from bothways.settings.train import TrainSettings
+from bothways.startup import launched_processes
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Distributed:
         if precision is None and tolerates_rounding and device.type == "cpu" and has_fast_bfloat16(device):
             precision = "bfloat16"
         self.dtype = choose_dtype(precision, device)
-        is_launched = int(os.getenv("WORLD_SIZE", "1")) > 1
+        is_launched = launched_processes() > 1
         self.is_sharded = is_launched and (settings.fsdp or _launcher_says("USE_FSDP"))
         if self.dtype == torch.float16 and (device.type == "cpu" or self.is_sharded):
             raise BothwaysError("float16 needs a GPU and no FSDP", "use --precision bfloat16 or float32")

@@ -6,7 +6,6 @@ tensors have no values, so the load-time check runs on a tiny model of the same 
 """
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,6 +47,7 @@ from bothways.report.progress import Reporter
 from bothways.results import DryRunResult
 from bothways.settings.data import OWN_SAMPLES
 from bothways.settings.train import DryRunSettings, TrainSettings
+from bothways.startup import launched_processes
 from bothways.training.budget import Budget
 from bothways.training.defaults import ModelFacts, text_of
 from bothways.training.job import TrainJob
@@ -82,7 +82,7 @@ class Machine:
         )
         return cls(
             is_gpu,
-            asked.devices or int(os.getenv("WORLD_SIZE", "1")),
+            asked.devices or launched_processes(),
             asked.device_memory * 1e9 if asked.device_memory else usual,
             choose_dtype(settings.precision or ("bfloat16" if is_gpu else None), cpu),
         )
