@@ -200,7 +200,8 @@ def storyteller(trained, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory, storyteller):
-    settings = {"steps": 60, "length": 64, "lr": 0.02, "validate_every": 20, "validation_rows": 4, "masks": 3}
+    settings = {"steps": 60, "length": 64, "lr": 0.02, "validate_every": 20, "validation_rows": 4}
+    settings |= {"masks": 3, "rank": 16, "lora_alpha": 32}  # as on a GPU
     run = tmp_path_factory.mktemp("drafter")
     bothways.train("draft", storyteller, out=run, precision="float32", progress=False, **settings)
     return run

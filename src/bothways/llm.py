@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from bothways import limits
+from bothways.corpora.bigrams import Bigrams, sampled_answers
 from bothways.corpora.chat import Chat
 from bothways.devices import choose_device, spread_over
 from bothways.engine.engine import Engine
@@ -30,7 +32,7 @@ from bothways.model.runner import ModelRunner
 from bothways.model.sizing import loading_precision, packs_from_file
 from bothways.model.support import check_runner
 from bothways.model.tokenizer import Tokenizer
-from bothways.runs import RunRecord
+from bothways.runs import RunFolder, RunRecord
 from bothways.settings.data import DataSettings
 from bothways.settings.evaluate import WindowSettings
 from bothways.settings.generate import GenerateSettings
@@ -156,6 +158,12 @@ class LLM(Engine):
         """With full attention it is, unless it was tuned from a causal model, whose skill its shift keeps."""
         is_converted = self.sampler.shift and self.record is not None and self.record.base is not None
         return self.sampler.is_bidirectional and not is_converted
+
+    @cached_property
+    def bigrams(self) -> Bigrams:
+        """Of a drafter's samples. An export has none, since they may repeat the user's prompts."""
+        run = RunFolder.holding(self.origin) if self.origin and self.method.learns_own_answers else None
+        return Bigrams(() if run is None else sampled_answers(run.samples_file))
 
     def with_own_passes(self, settings: GenerateSettings) -> GenerateSettings:
         """For measuring a method, whose passes prompt lookup would flatter, unless it is a drafter."""

@@ -144,8 +144,15 @@ def output_note(stored: Record) -> Record:
 
 def training_flags(stored: Record) -> list[Record | None]:
     """Of results.json: what each of its runs is trained with."""
-    former = BEFORE_FORMAT_4 if stored["format"] < 3 else {}
-    return [flags and former | flags for flags in stored["flags"]]
+    if stored["format"] >= 3:
+        return list(stored["flags"])
+    return [flags and BEFORE_FORMAT_4 | _former_adapter(flags) | flags for flags in stored["flags"]]
+
+
+def _former_adapter(flags: Record) -> Record:
+    """A drafter on a CPU had the adapter of any other method."""
+    rank = flags.get("rank", 16)
+    return {"rank": rank, "lora_alpha": 2 * rank} if "teacher_temperature" in flags else {}
 
 
 def comparison(

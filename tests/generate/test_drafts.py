@@ -1,7 +1,9 @@
 """Drafts change the number of forward passes, and nothing else."""
 
+import json
+import shutil
 from copy import deepcopy
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import pytest
 from engines import pass_sizes
@@ -9,6 +11,7 @@ from families import tiny_model
 from tiny_tokenizers import byte_level
 
 import bothways
+from bothways.corpora.bigrams import Bigrams
 from bothways.generate.drafts import Drafter, DraftNode, tree_sizes
 from bothways.generate.lookup import PromptLookup
 from bothways.settings.model import DEFAULT_MODEL
@@ -42,8 +45,8 @@ def test_lookup_guesses_what_followed_the_longest_match():
     assert PromptLookup().guess([1, 2, 3])[1] == 0
 
 
-def drafter_with(guesses, masks=3, attention="causal"):
-    drafter = Drafter(bothways.CausalSampler(masks=masks, mask_attention=attention), 0.2)
+def drafter_with(guesses, masks=3, attention="causal", samples=()):
+    drafter = Drafter(bothways.CausalSampler(masks=masks, mask_attention=attention), Bigrams(samples))
     drafter.leave_at(DraftNode((), 1.0, guesses=guesses))
     return drafter
 
@@ -71,6 +74,28 @@ def test_a_tree_fills_its_slots_and_each_sees_its_ancestors(attention, slots):
         }
         assert seen == above | {(node, number) for number in masks}
         assert tree[at].depth == len(node.path) + mask
+
+
+@pytest.mark.parametrize(
+    ("last", "path"),
+    [(3, (7, 5)), (2, (8, 6)), (7, (8, 6))],
+    ids=["an unseen token", "one that 8 follows", "the best guess itself"],
+)
+def test_each_guess_heeds_the_token_before_it(last, path):
+    samples = [[2, 8, 6], [4, 7, 5], [10, 11, 12]] * 50
+    drafter = drafter_with([[7, 0.5, 8, 0.4], [5, 0.5, 6, 0.45]], masks=0, samples=samples)
+    paths = [node.path for node in drafter.tree_of([1, last], 50, 6).walk()]
+    assert paths[2] == path
+
+
+def test_a_run_drafts_with_the_bigrams_of_its_samples_and_works_without_them(drafter, tmp_path):
+    first = json.loads((drafter / "samples.jsonl").read_text().splitlines()[0])
+    before, token = next(pair for pair in pairwise(first["ids"][1 + first["given"] :]) if pair[0] != pair[1])
+    copy = shutil.copytree(drafter, tmp_path / "run", ignore=shutil.ignore_patterns("samples.jsonl"))
+    whole, bare = bothways.load(drafter), bothways.load(copy)
+    chances = [lm._llm.bigrams.corrected({token: 0.5}, before)[token] for lm in (whole, bare)]
+    assert chances[0] > chances[1] == 0.5
+    assert whole.generate("The dog", max_tokens=20).text == bare.generate("The dog", max_tokens=20).text
 
 
 def test_nothing_is_drafted_past_the_room():

@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tiny_tokenizers import byte_level
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import bothways
+from bothways import migrations
 from bothways.generate.request import GenerationRequest
 from bothways.methods.draft import Distillation, draft_layout
 
@@ -179,6 +181,19 @@ def test_it_resumes_exports_and_runs_on_a_hybrid(tmp_path):
         exported.generate("A", draft_slots=6, **options).text
         == bothways.load(base).generate("A", **options).text
     )
+
+
+def adapter_of(run):
+    config = json.loads(next(run.glob("checkpoints/*/adapter_config.json")).read_text())
+    return config["r"], config["lora_alpha"]
+
+
+def test_a_cpu_gets_a_small_adapter_and_an_earlier_run_keeps_its_own(folder, tmp_path):
+    settings = QUICK | {"length": 32, "device": "cpu"}
+    bothways.train("draft", folder, out=tmp_path / "new", **settings)
+    [flags] = migrations.training_flags({"format": 2, "flags": [asdict(bothways.Draft())]})
+    bothways.train("draft", folder, out=tmp_path / "begun", **settings, **flags)
+    assert [adapter_of(tmp_path / name) for name in ("new", "begun")] == [(4, 64), (16, 32)]
 
 
 def test_sampling_counts_toward_the_minutes(folder, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ USUAL_ACCEPTANCE = 0.55
 PRIOR_TRIES = 3
 # The masks rest once they have used up the misses that they are allowed. Each hit earns them more.
 FIRST_MISSES = 7
+MISSES_FOR_A_HIT = 4  # on a CPU, a pass with masks costs about a fifth more
 MOST_MISSES = 16
 MISSES_AFTER_A_REST = 4
 FIRST_REST = 16  # tokens
@@ -17,9 +18,7 @@ REST_GROWTH = 4
 class Acceptance:
     """For each of a drafter's masks, how its guesses have fared when those before it were right."""
 
-    def __init__(self, least_rate: float) -> None:
-        """Below that share of hits, masks cost more than they save."""
-        self._misses_for_a_hit = 1 / least_rate - 1
+    def __init__(self) -> None:
         # Tries, tries in which its best token was right, in which any was, and the expected number of those.
         self._counts: dict[int, list[float]] = defaultdict(lambda: [0.0] * 4)
         self._misses_left: float = FIRST_MISSES
@@ -31,7 +30,7 @@ class Acceptance:
         return self._rest > 0
 
     def count(self, mask: int, guess: Mapping[int, float], token: int) -> None:
-        outcome = 1, next(iter(guess)) == token, token in guess, sum(guess.values())
+        outcome = 1, max(guess, key=guess.__getitem__) == token, token in guess, sum(guess.values())
         self._counts[mask] = [total + new for total, new in zip(self._counts[mask], outcome, strict=True)]
         if mask == 0:
             self._note(is_right=outcome[1])
@@ -41,7 +40,7 @@ class Acceptance:
 
     def _note(self, is_right: bool) -> None:
         if is_right:
-            self._misses_left = min(MOST_MISSES, self._misses_left + self._misses_for_a_hit)
+            self._misses_left = min(MOST_MISSES, self._misses_left + MISSES_FOR_A_HIT)
             if self._misses_left > FIRST_MISSES:
                 self._next_rest = FIRST_REST
         elif self._misses_left > 1:

@@ -15,6 +15,7 @@ from itertools import accumulate, count
 from operator import mul
 from typing import NamedTuple
 
+from bothways.corpora.bigrams import Bigrams
 from bothways.engine.sequence import TreeSlot
 from bothways.generate.acceptance import Acceptance
 from bothways.generate.lookup import PromptLookup
@@ -26,9 +27,8 @@ WORTH_A_TREE = 0.3  # the chance that a lookup needs, where no mask drafts
 # A lookup is confident if that many of its tokens are all right with that chance.
 CONFIDENT_TOKENS = 4
 CONFIDENT = 0.5
-WIDE_MODEL = 1024
 
-Guess = dict[int, float]  # a mask's likeliest tokens, with their chances, the best first
+Guess = dict[int, float]  # a mask's likeliest tokens, with their chances
 
 
 class TreeSizes(NamedTuple):
@@ -46,11 +46,6 @@ SIZES_ON_GPU = {4: TreeSizes(15, 31), 16: TreeSizes(7, 15), 32: TreeSizes(3, 7)}
 def tree_sizes(is_cpu: bool, batch: int) -> TreeSizes:
     table = SIZES_ON_CPU if is_cpu else SIZES_ON_GPU
     return next((sizes for largest, sizes in table.items() if batch <= largest), TreeSizes(0, 0))
-
-
-def least_hit_rate(is_cpu: bool, width: int) -> float:
-    """At which masks pay. On a CPU, a narrow model's adapter and tree add half to the time of a pass."""
-    return 0.55 if is_cpu and width < WIDE_MODEL else 0.2
 
 
 @dataclass(eq=False, slots=True)
@@ -78,9 +73,10 @@ Addition = tuple[DraftNode, int]
 class Drafter:
     """One generation's. It plans each pass's tree, and learns from the text how far to trust its sources."""
 
-    def __init__(self, sampler: CausalSampler, least_rate: float) -> None:
+    def __init__(self, sampler: CausalSampler, bigrams: Bigrams) -> None:
         self._sampler = sampler
-        self._acceptance = Acceptance(least_rate)
+        self._bigrams = bigrams
+        self._acceptance = Acceptance()
         self._lookup = PromptLookup()
         self._guesses: list[Guess] = []  # for the tokens that follow the text
         self._checked = 0  # how many guesses of the same masks the text has already met
@@ -135,7 +131,7 @@ class Drafter:
         self._lookup.learn(tokens)
         self._acceptance.pass_token()
         if self._guesses:
-            guess = self._guesses.pop(0)
+            guess = self._bigrams.corrected(self._guesses.pop(0), before=tokens[-2])
             self._acceptance.count(self._checked, guess, tokens[-1])
             self._checked += 1
             if tokens[-1] not in guess:
@@ -172,9 +168,9 @@ class Drafter:
         depth = len(path)
         chances = {}
         if depth < len(self._guesses):
-            trust = self._acceptance.trust(depth)
-            scale = min(trust, SUREST / max(sum(self._guesses[depth].values()), 1e-9))
-            chances = {token: scale * chance for token, chance in self._guesses[depth].items()}
+            guess = self._bigrams.corrected(self._guesses[depth], before=(path or tokens)[-1])
+            scale = min(self._acceptance.trust(depth), SUREST / max(sum(guess.values()), 1e-9))
+            chances = {token: scale * chance for token, chance in guess.items()}
         token, rate = self._lookup.guess(tokens, path)
         if rate:
             # Lookup is mostly right where the masks agree, so their silence counts against it.

@@ -17,7 +17,7 @@ from bothways.engine.sequence import CachedSequence, DraftingSequence, ExactSequ
 from bothways.engine.static import step_sizes
 from bothways.errors import BothwaysError
 from bothways.files.conversation import Conversation
-from bothways.generate.drafts import Drafter, DraftNode, TreeSizes, least_hit_rate, tree_sizes
+from bothways.generate.drafts import Drafter, DraftNode, TreeSizes, tree_sizes
 from bothways.generate.guidance import guided, without_prompt
 from bothways.generate.reasoning import AnswerReader, Thought, thought_of
 from bothways.generate.steering import Steering
@@ -141,10 +141,7 @@ class GenerationRequest:
         can_draft = isinstance(sampler, CausalSampler) and sampler.accepts("draft_slots")
         if not can_draft or settings.draft_slots == 0 or settings.cache == "none":
             return None
-        runner = self.llm.runner
-        width = runner.model.get_input_embeddings().weight.shape[1]
-        least_rate = least_hit_rate(runner.device.type == "cpu", width)
-        return Drafter(cast(CausalSampler, sampler), least_rate)
+        return Drafter(cast(CausalSampler, sampler), self.llm.bigrams)
 
     def run(self) -> Request[bool]:
         """Generate to the end. Return whether the start of the text left the window."""

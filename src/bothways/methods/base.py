@@ -69,8 +69,8 @@ class TrainingHooks(Traits):
     """What the trainer may ask of a method, beside its layouts."""
 
     name: ClassVar[str]
-    # Its defaults for random weights and running text. They apply together, if the user gives none of them.
     on_a_cpu: ClassVar[Mapping[str, Any]] = {}  # its defaults where there is no GPU
+    # Its defaults for random weights and running text. They apply together, if the user gives none of them.
     from_scratch: ClassVar[Mapping[str, Any]] = {}
 
     def terms(self) -> list[Term]:

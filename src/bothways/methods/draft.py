@@ -103,7 +103,8 @@ class Draft(Method):
     changes_predictions = False
     adapts_only_copies = True
     can_shard = True
-    on_a_cpu: ClassVar[Mapping[str, Any]] = {"masks": 1}  # its small trees have no room for a second
+    # A CPU's small trees have no room for a second mask, and each pass pays for reading the adapter.
+    on_a_cpu: ClassVar[Mapping[str, Any]] = {"masks": 1, "rank": 4, "lora_alpha": 64}
 
     masks: Annotated[int, Field(ge=1, le=16)] = 3
     # What a mask sees of its anchor's other masks: all, as in block diffusion, the earlier ones, or none.

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from bothways import storage
+from bothways.corpora.bigrams import Bigrams, sampled_answers
 from bothways.corpora.packing import Chunk
 from bothways.devices import allocating_for_training, matmul_rate, release_free_memory, with_gradients
 from bothways.errors import BothwaysError, suggest
@@ -394,6 +395,8 @@ def _speed_of_drafts(run: RunFolder, answers: list[Chunk], world: Distributed) -
     """With the run loaded as `generate` would load it."""
     gc.collect()
     llm = LLM.load(str(run.path), str(world.device), USUAL)
+    timed = [chunk.tokens[chunk.prompt :] for chunk in answers]  # whose own bigrams would flatter it
+    llm.bigrams = Bigrams(answer for answer in sampled_answers(run.samples_file) if answer not in timed)
     ends = llm.chat().ends
     prompts = [TokenPrompt(chunk.bos or 0, chunk.tokens[: chunk.prompt], ends) for chunk in answers]
     return speed_of_drafts(llm, prompts)
