@@ -60,8 +60,10 @@ class TrainSettings(DataSettings):
     tuning: Literal["lora", "qlora", "full"] | None = option(
         None, "qlora keeps the base in 4 bits. Default: lora for a pretrained model."
     )
-    rank: int = option(16, "The rank of the LoRA adapters.", 1, 4096)
-    lora_alpha: float | None = option(None, "LoRA's scale, times its rank. Default: twice the rank.", 1e-6)
+    rank: int = option(16, "The rank of the LoRA adapters. A drafter's is 4 on a CPU.", 1, 4096)
+    lora_alpha: float | None = option(
+        None, "LoRA's scale, times its rank. Default: twice the rank, or 64 for a drafter on a CPU.", 1e-6
+    )
     lora_dropout: float = option(0.0, "The dropout on the adapters' inputs.", 0, 0.99)
     target_modules: tuple[str, ...] = option(
         (), "A layer to adapt, such as q_proj. Default: all linear ones."
