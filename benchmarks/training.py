@@ -44,7 +44,7 @@ def in_turn() -> Iterator[None]:
 
 
 def method_for(model: str) -> str:
-    return "diffusion" if is_masked(load_description(model)[0]) else "causal"
+    return "diffusion" if is_masked(load_description(model).config) else "causal"
 
 
 def ours(corpus: Path, model: str, steps: int, length: int, out: str) -> None:

@@ -99,7 +99,7 @@ def read_template(name: str) -> str:
     else:
         from bothways.model.description import load_description
 
-        template = load_description(name)[1].chat_template
+        template = load_description(name).tokenizer.chat_template
     if not isinstance(template, str) or "messages" not in template:
         raise BothwaysError(f"{name} has no chat template", "name a .jinja file, or a model that has one")
     return template

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
@@ -89,20 +89,25 @@ def weights_source(name: str) -> str:
     return name if adapter is None else weights_source(adapter.base_model_name_or_path)
 
 
-def load_description(name: str) -> tuple[Any, Any, RunRecord | None]:
-    """A model's config, its tokenizer and its record, without its weights."""
+class Description(NamedTuple):
+    config: Any
+    tokenizer: Any
+    record: RunRecord | None  # None for a stock model
+
+
+def load_description(name: str) -> Description:
     if is_gguf(name):
-        return load_config(name), gguf_tokenizer(gguf_file(name)), None
+        return Description(load_config(name), gguf_tokenizer(gguf_file(name)), None)
     run = RunFolder.holding(Path(name))
     (place, attention) = split_attention(name)
     place = place if run is None else str(run.tokenizer_folder)
 
-    def read(**options: bool) -> tuple[Any, Any, RunRecord | None]:
+    def read(**options: bool) -> Description:
         adapter = adapter_config(place, options)
         if adapter is not None:
             with as_base_of(name):
                 config, of_base, record = load_description(adapter.base_model_name_or_path)
-            return (
+            return Description(
                 config,
                 adapter_tokenizer(place, options, of_base),
                 adapter_record(place, options) or record,
@@ -110,9 +115,9 @@ def load_description(name: str) -> tuple[Any, Any, RunRecord | None]:
         known = recognised(place, attention, options)
         tokenizer = stock_tokenizer(place, options, known)
         if known is not None:
-            return known.config, tokenizer, known.record(tokenizer)
+            return Description(known.config, tokenizer, known.record(tokenizer))
         config = AutoConfig.from_pretrained(place, **options)
-        return config, tokenizer, export_record(name, config, options)
+        return Description(config, tokenizer, export_record(name, config, options))
 
     description = from_anywhere(place, read)
     keep_first_token(*description)

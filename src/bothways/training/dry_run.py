@@ -31,7 +31,7 @@ from bothways.layout.core import Layout
 from bothways.methods.base import Method
 from bothways.methods.objective import Objective
 from bothways.methods.registry import prepare_model
-from bothways.model.description import load_description
+from bothways.model.description import Description, load_description
 from bothways.model.formats import build_model, empty_model, quiet
 from bothways.model.fresh import SIZES, fresh_config, fresh_tokenizer
 from bothways.model.gated_lora import gate_adapter
@@ -135,9 +135,9 @@ class FakeRunner(ModelRunner):
 class FakeTraining:
     """A run's model with `depth` layers and no values, and its loss."""
 
-    def __init__(self, job: TrainJob, described: tuple[Any, Any, Any], machine: Machine, depth: int) -> None:
+    def __init__(self, job: TrainJob, described: Description, machine: Machine, depth: int) -> None:
         settings = job.settings
-        (config, hf_tokenizer, record) = described
+        config, hf_tokenizer, record = described
         self._machine = machine
         self._settings = settings
         self._shards = machine.devices if settings.fsdp else 1
@@ -248,11 +248,9 @@ def _counts(module: nn.Module) -> tuple[int, int]:
 def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRunResult:
     machine = Machine.described(asked, job.settings)
     reporter = Reporter(quiet=not progress)
-    job = job.knowing(gpus=machine.devices if machine.is_gpu else 0)
     with reporter.waiting("reading the model's config"):
-        described = _described(job.settings, learned_tokenizer)
-    job = job.knowing(has_chat_template=bool(described[1].chat_template))
-    job = job.knowing(longest_example=room_needed(job, described[0], described[1], reporter))
+        job, described = _with_description(job, machine, learned_tokenizer)
+    job = job.knowing(longest_example=room_needed(job, described.config, described.tokenizer, reporter))
     job, fake, result = _fitted(job, described, machine, reporter)
     steps, slots = _steps_and_slots(job.settings, job.method, fake, reporter, job.may_cut)
     return replace(result, steps=steps, slots_per_step=slots)
@@ -262,9 +260,7 @@ def plan_training(job: TrainJob, asked: DryRunSettings, progress: bool) -> DryRu
 def plan_without_data(job: TrainJob, asked: DryRunSettings) -> tuple[TrainJob, DryRunResult]:
     """The job as far as its model resolves it, and its memory. The steps and the slots are not counted."""
     machine = Machine.described(asked, job.settings)
-    described = _described(job.settings, _stand_in_tokenizer)
-    job = job.knowing(gpus=machine.devices if machine.is_gpu else 0)
-    job = job.knowing(has_chat_template=bool(described[1].chat_template))
+    job, described = _with_description(job, machine, _stand_in_tokenizer)
     job, _, result = _fitted(job, described, machine, Reporter(quiet=True))
     return job, result
 
@@ -276,20 +272,20 @@ def _stand_in_tokenizer(settings: TrainSettings) -> Any:
 
 
 def _fitted(
-    job: TrainJob, described: tuple[Any, Any, Any], machine: Machine, reporter: Reporter
+    job: TrainJob, described: Description, machine: Machine, reporter: Reporter
 ) -> tuple[TrainJob, FakeTraining, DryRunResult]:
     """The job with what its model decides, a fake of that model, and how it fits the machine."""
     if job.settings.is_fresh:  # its context follows the length
-        described = fresh_config(SIZES[job.settings.model], described[1], job.settings.length), *described[1:]
-    config = described[0].get_text_config(decoder=True)
+        described = _fresh_description(job.settings, described.tokenizer)
+    config = described.config.get_text_config(decoder=True)
     with torch.device("meta"), quiet():
-        facts = ModelFacts.of(empty_model(described[0]), described[2])
+        facts = ModelFacts.of(empty_model(described.config), described.record)
     job = job.knowing(model=facts)
     method = job.method
     settings = job.settings
     depth = config.num_hidden_layers
     try:
-        if _has_alike_layers(described[0]):
+        if _has_alike_layers(described.config):
             shallow, deeper = (FakeTraining(job, described, machine, layers) for layers in (1, 2))
         else:
             shallow = deeper = FakeTraining(job, described, machine, depth)
@@ -363,16 +359,27 @@ def _require_layouts(config: Any) -> None:
     runner.require_layouts()
 
 
-def _described(
-    settings: TrainSettings, new_tokenizer: Callable[[TrainSettings], Any]
-) -> tuple[Any, Any, Any]:
-    if not settings.is_fresh:
-        config, tokenizer, record = load_description(settings.model)
-        check_starting_point(settings.model, record)
-        _require_layouts(config)
-        return config, tokenizer, record
-    tokenizer = new_tokenizer(settings)
-    return fresh_config(SIZES[settings.model], tokenizer, settings.length), tokenizer, None
+def _with_description(
+    job: TrainJob, machine: Machine, new_tokenizer: Callable[[TrainSettings], Any]
+) -> tuple[TrainJob, Description]:
+    """The job with what the machine and the tokenizer decide, and its model's description."""
+    job = job.knowing(gpus=machine.devices if machine.is_gpu else 0)
+    if job.settings.is_fresh:
+        described = _fresh_description(job.settings, new_tokenizer(job.settings))
+    else:
+        described = _stored_description(job.settings.model)
+    return job.knowing(has_chat_template=bool(described.tokenizer.chat_template)), described
+
+
+def _stored_description(name: str) -> Description:
+    described = load_description(name)
+    check_starting_point(name, described.record)
+    _require_layouts(described.config)
+    return described
+
+
+def _fresh_description(settings: TrainSettings, tokenizer: Any) -> Description:
+    return Description(fresh_config(SIZES[settings.model], tokenizer, settings.length), tokenizer, None)
 
 
 def _steps_and_slots(

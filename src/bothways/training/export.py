@@ -19,7 +19,7 @@ from bothways.corpora.chat import Chat
 from bothways.errors import BothwaysError, BothwaysWarning, attempt, first_line
 from bothways.hub import DATASET_NAME, SECONDS_TO_ANSWER, is_not_found
 from bothways.methods.registry import method_from_record
-from bothways.model.description import EXPORT_MARK, load_description, load_hf_tokenizer
+from bothways.model.description import EXPORT_MARK, Description, load_description, load_hf_tokenizer
 from bothways.model.formats import is_masked, quiet
 from bothways.model.load import load_model
 from bothways.model.precision import choose_dtype
@@ -105,7 +105,10 @@ def _write_adapter(checkpoint: Checkpoint, record: RunRecord, settings: ExportSe
             + (", or drop --adapter" if not record.adapts_only_copies else ""),
         )
     base = attempt(load_description, settings.base or str(record.base))
-    if isinstance(base, tuple) and base[0].get_text_config(decoder=True).vocab_size < record.embedding_rows:
+    if (
+        isinstance(base, Description)
+        and base.config.get_text_config(decoder=True).vocab_size < record.embedding_rows
+    ):
         raise BothwaysError(
             "This run added a token to its base, which an adapter cannot hold", "drop --adapter"
         )
