@@ -47,10 +47,10 @@ def tree_layout(tokens: Sequence[int], positions: Sequence[int], parents: Sequen
 
 
 class AnchoredCopies:
-    """Our variant of AC-GPT's layout, [copies of the given tokens] [BOS] [x], which needs no training.
+    """Our variant of AC-GPT's layout, [copies of the given tokens] [BOS] [x], which may need no training.
 
-    Pretrained models use their first token as an attention sink. So here BOS attends only to itself, the
-    copies attend to BOS and to each other, and a slot of the text attends only to the copies ahead of it.
+    Most models use their first token as an attention sink. So here BOS attends only to itself, the copies
+    attend to BOS and to each other, and a slot of the text attends only to the copies ahead of it.
     With no copy ahead, that is the causal layout. BOS cannot see the copies, so if the first token is to be
     predicted, a second BOS slot does that.
     """
