@@ -19,7 +19,7 @@ from bothways.files.rows import is_data_frame
 from bothways.fill.markup import read_template
 from bothways.llm import LLM
 from bothways.methods.base import Method
-from bothways.model.precision import Widening, WideningAroundMatmuls, has_fast_bfloat16, is_narrow
+from bothways.model.precision import Widening, WideningAroundMatmuls, is_narrow, rounds_matmuls
 from bothways.model.tokenizer_files import warn_if_not_as_published
 from bothways.report.progress import Reporter
 from bothways.results import (
@@ -363,8 +363,7 @@ def _wrapped(model: Any, tokenizer: Any, window: int | None, device: str | None,
     keeps_precision = dtype == plain(model.dtype)
     if device is not None or not (keeps_precision or dtype in (None, "float32", FASTEST)):
         raise BothwaysError("bothways never moves or casts your model", "call model.to(...) yourself first")
-    rounds = dtype == FASTEST and (model.device.type != "cpu" or has_fast_bfloat16(model.device))
-    widening = WideningAroundMatmuls if rounds else Widening
+    widening = WideningAroundMatmuls if rounds_matmuls(dtype, model.device) else Widening
     llm = LLM.wrap(
         model, tokenizer, window, widening=widening if is_narrow(model) and not keeps_precision else None
     )

@@ -24,9 +24,9 @@ from bothways.model.precision import (
     FOUR_BIT,
     Widening,
     WideningAroundMatmuls,
-    has_fast_bfloat16,
     is_narrow,
     restore_buffers,
+    rounds_matmuls,
 )
 from bothways.model.runner import ModelRunner
 from bothways.model.sizing import loading_precision, packs_from_file
@@ -67,7 +67,7 @@ class LLM(Engine):
         name = os.path.expanduser(name)  # noqa: PTH111 (a hub name is no path)
         place = choose_device(None if device == AUTO_DEVICE else device)
         devices = spread_over(place) if device == AUTO_DEVICE else [place]
-        rounds = dtype == FASTEST and has_fast_bfloat16(place)
+        rounds = rounds_matmuls(dtype, place)
         precision = loading_precision(name, dtype, devices)
         is_packed_from_file = precision == torch.float32 and place.type == "cpu" and packs_from_file(name)
         load = load_spread if device == AUTO_DEVICE else load_model

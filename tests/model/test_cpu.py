@@ -80,13 +80,18 @@ def test_fastest_rounds_only_the_matmuls_and_only_where_that_is_faster(
 ):
     if has_bfloat16 and not has_fast_bfloat16(torch.device("cpu")):
         pytest.skip("needs a CPU with bfloat16")
-    monkeypatch.setattr("bothways.llm.has_fast_bfloat16", lambda _: has_bfloat16)
+    monkeypatch.setattr("bothways.model.precision.has_fast_bfloat16", lambda _: has_bfloat16)
     _, exact = saved("llama", torch.bfloat16)
     fastest = bothways.load(tmp_path, device="cpu", dtype="fastest")
     error = abs(fastest.score(TEXT, left_only=True).logprob - exact.score(TEXT, left_only=True).logprob)
     assert (1e-4 < error < 1) if has_bfloat16 else error == 0
     assert ("Bfloat16Matmul" in kinds(fastest)) == has_bfloat16
     assert fastest._llm.runner.dtype == torch.float32
+
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    wrapped = bothways.load(narrow, tokenizer=byte_level(), dtype="fastest")
+    error = abs(wrapped.score(TEXT, left_only=True).logprob - exact.score(TEXT, left_only=True).logprob)
+    assert (1e-3 < error < 1) if has_bfloat16 else error < 1e-3
 
 
 @pytest.mark.parametrize(("family", "is_plain"), [("llama", True), ("gemma2", False)])

@@ -40,6 +40,11 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def rounds_matmuls(name: str | None, device: torch.device) -> bool:
+    """Whether the named precision has that device multiply in 16 bits, and do all else in 32."""
+    return name == FASTEST and has_fast_bfloat16(device)
+
+
 NARROW = (torch.bfloat16, torch.float16)
 # These read only part of a tensor, or none of it, so it is their result that is widened.
 READ_A_PART = {"embedding", "index_select", "__getitem__", "size", "dim", "numel", "is_floating_point"}
