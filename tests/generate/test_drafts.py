@@ -88,6 +88,11 @@ def test_each_guess_heeds_the_token_before_it(last, path):
     assert paths[2] == path
 
 
+def test_one_chance_pair_in_the_samples_does_not_overturn_a_sure_guess():
+    chances = Bigrams([[2, 8], [10, 11] * 2500]).corrected({7: 0.6, 8: 0.1}, before=2)
+    assert chances[7] > chances[8] > 0.1
+
+
 def test_a_run_drafts_with_the_bigrams_of_its_samples_and_works_without_them(drafter, tmp_path):
     first = json.loads((drafter / "samples.jsonl").read_text().splitlines()[0])
     before, token = next(pair for pair in pairwise(first["ids"][1 + first["given"] :]) if pair[0] != pair[1])

@@ -14,6 +14,7 @@ from bothways.files.opening import InputFile, open_rows
 
 MOST_ANSWERS = 2000  # more would hold up the first call
 PRIOR_COUNT = 10  # after a token that was seen this often, its counts weigh as much as chance
+COUNTS_WEIGHT = 0.25  # the mask knew most of what they say, and a small corpus makes them noisy
 REPEAT_LIFT = 0.1  # a mask often guesses the token before its own
 
 
@@ -33,10 +34,10 @@ class Bigrams:
         return {token: weight / total for token, weight in weights.items()}
 
     def _lift(self, before: int, token: int) -> float:
-        """The root of how much likelier it is there than anywhere, since the mask half knew already."""
+        """It grows with how much likelier the token is there than anywhere."""
         share = (self._singles[token] + 0.5) / (self._total + 1)
         ratio = (self._pairs[before, token] / share + PRIOR_COUNT) / (self._singles[before] + PRIOR_COUNT)
-        return math.sqrt(ratio) * (REPEAT_LIFT if token == before else 1)
+        return math.pow(ratio, COUNTS_WEIGHT) * (REPEAT_LIFT if token == before else 1)
 
 
 def sampled_answers(samples: Path) -> Iterator[list[int]]:
