@@ -97,7 +97,7 @@ class Drafter:
         chances = self._lookup.chances(tokens, min(room, CONFIDENT_TOKENS)) if sizes.long else []
         if len(chances) == CONFIDENT_TOKENS and math.prod(chances) >= CONFIDENT:
             return self.tree_of(tokens, room, sizes.long)
-        if not sizes.usual or (self._sampler.masks and not self._acceptance.is_resting):
+        if sizes.usual and self._sampler.masks and not self._acceptance.is_resting:
             return self.tree_of(tokens, room, sizes.usual)
         is_worth_it = bool(chances) and chances[0] >= WORTH_A_TREE
         nodes = self._likeliest_nodes(root, tokens, room, sizes.usual * is_worth_it, LEAST_CHANCE)

@@ -125,6 +125,7 @@ class GenerationRequest:
         self._steering = Steering(llm.tokenizer, settings, prompt.ends, prompt.thought)
         self._reader = AnswerReader(prompt.thought)
         self._drafter = self._make_drafter()
+        self._device = llm.runner.device  # too slow to look up in every step of a large batch
         self._unprompted = self._kv_cache() if settings.guidance else None
 
     @property
@@ -214,14 +215,14 @@ class GenerationRequest:
         return drafter.usual_tree(tokens, room, self._tree_sizes())
 
     def _tree_sizes(self) -> TreeSizes:
-        return tree_sizes(self.llm.runner.device.type == "cpu", self.llm.scheduler.running)
+        return tree_sizes(self._device.type == "cpu", self.llm.scheduler.running)
 
     def _step_sizes(self) -> list[int]:
         """That a step may be padded to. The default trees have few, since each is recorded."""
         if not self.settings.draft_slots:
             return sorted({1, *(1 + slots for slots in self._tree_sizes())})
         most = 1 + self.settings.draft_slots
-        return [*(size for size in step_sizes(self.llm.runner.device) if size < most), most]
+        return [*(size for size in step_sizes(self._device) if size < most), most]
 
     def _keys(self, ahead: int) -> tuple[int, int]:
         """For the noise of the draw that many after the next."""
