@@ -61,6 +61,7 @@ def test_the_loss_is_each_masks_cross_entropy_against_the_base_model(drafter, st
 @pytest.mark.parametrize("attention", ["causal", "block", "alone"])
 def test_decoding_gives_the_masks_what_training_did(drafter, storyteller, attention, monkeypatch):
     monkeypatch.setattr("bothways.model.cpu.SMALLEST_WEIGHT", 1)  # so that the adapter is fused too
+    monkeypatch.setattr("bothways.engine.static.USES_WORTH_A_TAPE", 1)  # however the trees vary
     lm, seen = bothways.load(drafter), []
     lm._llm.method, check = bothways.Draft(attention=attention), GenerationRequest._check_drafts
 
